@@ -1,0 +1,1 @@
+//! Rows to totals, metrics and comparisons.

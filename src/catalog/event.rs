@@ -1,0 +1,111 @@
+//! One event: its name, and where its values come from.
+
+use super::Modifiers;
+use crate::trace::proto::{self, Source, event::Kind};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Event {
+    pub id: Option<u32>,
+    /// Without modifiers.
+    pub base_name: String,
+    /// What perf calls it.
+    pub alias: Option<String>,
+    pub probe: Probe,
+    pub modifiers: Modifiers,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Probe {
+    /// One CPU, or every CPU.
+    SysfsFrequency(Option<u32>),
+    FtraceFrequency(Option<u32>),
+    FrequencyCap,
+    Temperature,
+    Meminfo(&'static str),
+    BusyTime,
+    ResidentMemory,
+    Perf(PerfEvent),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum PerfEvent {
+    Software(u64),
+    Hardware(u64),
+    Cache(u64),
+    Raw(u64),
+    /// `pmu/terms/`. The name `cpu` stands for every CPU PMU.
+    Pmu {
+        pmu: String,
+        terms: String,
+    },
+    Tracepoint {
+        system: String,
+        name: String,
+    },
+}
+
+impl PerfEvent {
+    pub const CPU_CLOCK: PerfEvent = PerfEvent::Software(0);
+    pub const TASK_CLOCK: PerfEvent = PerfEvent::Software(1);
+    pub const PAGE_FAULTS: PerfEvent = PerfEvent::Software(2);
+    pub const CONTEXT_SWITCHES: PerfEvent = PerfEvent::Software(3);
+    pub const MIGRATIONS: PerfEvent = PerfEvent::Software(4);
+    pub const MINOR_FAULTS: PerfEvent = PerfEvent::Software(5);
+    pub const MAJOR_FAULTS: PerfEvent = PerfEvent::Software(6);
+
+    pub fn is_clock(&self) -> bool {
+        *self == Self::CPU_CLOCK || *self == Self::TASK_CLOCK
+    }
+}
+
+impl Event {
+    pub fn name(&self) -> String {
+        format!("{}{}", self.base_name, self.modifiers)
+    }
+
+    /// Whether both name the same thing, however they were typed.
+    pub fn same_as(&self, other: &Event) -> bool {
+        self.modifiers == other.modifiers && self.base_name.eq_ignore_ascii_case(&other.base_name)
+    }
+
+    pub fn with_modifiers(&self, modifiers: Modifiers) -> Event {
+        Event { modifiers, ..self.clone() }
+    }
+
+    pub fn perf(&self) -> Option<&PerfEvent> {
+        match &self.probe {
+            Probe::Perf(event) => Some(event),
+            _ => None,
+        }
+    }
+
+    pub fn kind(&self) -> Kind {
+        if matches!(self.probe, Probe::Perf(_) | Probe::BusyTime) { Kind::Counter } else { Kind::Gauge }
+    }
+
+    pub fn unit(&self) -> &'static str {
+        match &self.probe {
+            Probe::SysfsFrequency(_) | Probe::FtraceFrequency(_) | Probe::FrequencyCap => "Hz",
+            Probe::Temperature => "millicelsius",
+            Probe::Meminfo(_) | Probe::ResidentMemory => "bytes",
+            Probe::BusyTime => "ns",
+            Probe::Perf(event) if event.is_clock() => "ns",
+            Probe::Perf(_) => "count",
+        }
+    }
+
+    /// Where the values come from when nothing is refused.
+    pub fn source(&self) -> Source {
+        match self.probe {
+            Probe::SysfsFrequency(_) | Probe::FrequencyCap | Probe::Temperature => Source::Sysfs,
+            Probe::FtraceFrequency(_) => Source::Ftrace,
+            Probe::Meminfo(_) => Source::Meminfo,
+            Probe::BusyTime | Probe::ResidentMemory => Source::Procfs,
+            Probe::Perf(_) => Source::Perf,
+        }
+    }
+
+    pub fn describe(&self) -> proto::Event {
+        proto::Event { id: self.id, name: self.name(), unit: self.unit().to_owned(), kind: self.kind().into() }
+    }
+}

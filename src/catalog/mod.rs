@@ -1,0 +1,12 @@
+//! What can be asked for: the event table, the metrics over it, and the lists that users type.
+
+mod event;
+pub mod metrics;
+mod modifiers;
+mod selection;
+pub mod table;
+pub mod typed_file;
+
+pub use event::{Event, PerfEvent, Probe};
+pub use modifiers::Modifiers;
+pub use selection::{DEFAULT_EVENTS, Selected, Selection, parse_event};

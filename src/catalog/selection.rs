@@ -1,0 +1,225 @@
+//! Event lists as users type them.
+
+use std::time::Duration;
+
+use super::metrics::{self, Metric};
+use super::{Event, Modifiers, PerfEvent, Probe, table, typed_file};
+use crate::units;
+
+pub const DEFAULT_EVENTS: &str = "freq,mem,sw,ipc";
+const MAX_EVENTS: usize = 1000;
+const MAX_NAME_BYTES: usize = 256;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Selected {
+    pub event: Event,
+    /// Its own period, where it was given one.
+    pub period: Option<Duration>,
+}
+
+/// Events in the order first named, each once.
+#[derive(Clone, Debug, Default)]
+pub struct Selection {
+    pub events: Vec<Selected>,
+    /// The user's own metrics. Their operands are among the events.
+    pub metrics: Vec<Metric>,
+}
+
+impl Selection {
+    /// Reads the arguments of `-e`. With neither lists nor metrics, it gives the default events.
+    pub fn parse(lists: &[impl AsRef<str>], metrics: Vec<Metric>) -> Result<Selection, String> {
+        let mut selection = Selection { events: Vec::new(), metrics };
+        for list in lists {
+            selection.add_list(list.as_ref(), true)?;
+        }
+        if lists.is_empty() {
+            selection.add_list(DEFAULT_EVENTS, false)?;
+        }
+        for operand in selection.metrics.iter().flat_map(Metric::operands).cloned().collect::<Vec<_>>() {
+            selection.add(operand, None)?;
+        }
+        if selection.events.is_empty() {
+            return Err("the event list names no event; `coretap list` shows them".to_owned());
+        }
+        Ok(selection)
+    }
+
+    /// A list that selects the same events and names no file.
+    pub fn to_list(&self) -> String {
+        let item = |Selected { event, period }: &Selected| {
+            let name = event.id.map_or_else(|| event.name(), |id| format!("{id:#x}{}", event.modifiers));
+            period.map_or_else(|| name.clone(), |period| format!("{name}@{}ns", period.as_nanos()))
+        };
+        self.events.iter().map(item).collect::<Vec<_>>().join(",")
+    }
+
+    fn add_list(&mut self, list: &str, files_allowed: bool) -> Result<(), String> {
+        for item in split_items(list) {
+            match item.strip_prefix('@') {
+                Some(path) if files_allowed => {
+                    typed_file::for_each_line(path.trim(), |line| self.add_list(line, false))?
+                }
+                Some(_) => return Err(format!("`{item}`: an event file cannot include another")),
+                None => self.add_item(item)?,
+            }
+        }
+        Ok(())
+    }
+
+    fn add_item(&mut self, item: &str) -> Result<(), String> {
+        if item.len() > MAX_NAME_BYTES {
+            return Err(format!("an event name of {} bytes is past the limit of {MAX_NAME_BYTES}", item.len()));
+        }
+        let (name, period) = match item.rsplit_once('@') {
+            Some((name, period)) => {
+                (name.trim(), Some(units::parse_period(period).map_err(|cause| format!("`{item}`: {cause}"))?))
+            }
+            None => (item, None),
+        };
+        expand(name, &self.metrics)?.into_iter().try_for_each(|event| self.add(event, period))
+    }
+
+    fn add(&mut self, event: Event, period: Option<Duration>) -> Result<(), String> {
+        if let Some(known) = self.events.iter_mut().find(|known| known.event.same_as(&event)) {
+            known.period = period.or(known.period);
+        } else if self.events.len() == MAX_EVENTS {
+            return Err(format!("more than {MAX_EVENTS} events, which is the limit"));
+        } else {
+            self.events.push(Selected { event, period });
+        }
+        Ok(())
+    }
+}
+
+/// Reads the name of exactly one event, with its modifiers.
+pub fn parse_event(name: &str) -> Result<Event, String> {
+    let (name, modifiers) = split_modifiers(name.trim())?;
+    modified(single(name)?, modifiers)
+}
+
+/// Splits at commas, except those between the slashes of `pmu/.../`.
+fn split_items(list: &str) -> impl Iterator<Item = &str> {
+    let (mut in_terms, mut in_path, mut at_start) = (false, false, true);
+    let separates = move |c: char| {
+        if at_start && !c.is_whitespace() {
+            (in_path, at_start) = (c == '@', false);
+        }
+        in_terms ^= c == '/' && !in_path;
+        at_start |= c == ',' && !in_terms;
+        c == ',' && !in_terms
+    };
+    list.split(separates).map(str::trim).filter(|item| !item.is_empty())
+}
+
+fn split_modifiers(item: &str) -> Result<(&str, Modifiers), String> {
+    let unknown =
+        |letters: &str| format!("unknown modifier `{letters}` in `{item}`: the modifiers are u, k, h, H, G and I");
+    if item.matches('/').count() == 2
+        && let Some(end) = item.rfind('/')
+    {
+        let letters = item[end + 1..].trim_start_matches([':', ' ']);
+        let modifiers = if letters.is_empty() { Some(Modifiers::NONE) } else { Modifiers::parse(letters) };
+        return Ok((&item[..=end], modifiers.ok_or_else(|| unknown(letters))?));
+    }
+    let Some((name, letters)) = item.rsplit_once(':') else { return Ok((item, Modifiers::NONE)) };
+    let (name, letters) = (name.trim(), letters.trim());
+    match Modifiers::parse(letters) {
+        Some(modifiers) => Ok((name, modifiers)),
+        None if name.contains(':') || table::by_name(name).is_some_and(|event| event.perf().is_some()) => {
+            Err(unknown(letters))
+        }
+        None => Ok((item, Modifiers::NONE)),
+    }
+}
+
+fn modified(event: Event, modifiers: Modifiers) -> Result<Event, String> {
+    if modifiers != Modifiers::NONE && event.perf().is_none() {
+        return Err(format!("{} takes no modifier: only perf events do", event.base_name));
+    }
+    Ok(Event { modifiers: event.modifiers.union(modifiers), ..event })
+}
+
+fn expand(item: &str, own_metrics: &[Metric]) -> Result<Vec<Event>, String> {
+    let (name, modifiers) = split_modifiers(item)?;
+    let mut named: Vec<&Metric> = own_metrics.iter().filter(|metric| metric.name.eq_ignore_ascii_case(name)).collect();
+    if named.is_empty() && table::by_name(name).is_none() {
+        named = metrics::named(name);
+    }
+    let events = if let Some((_, members)) = table::GROUPS.iter().find(|(group, _)| group.eq_ignore_ascii_case(name)) {
+        split_items(members).map(|member| expand(member, &[])).collect::<Result<Vec<_>, _>>()?.concat()
+    } else if !named.is_empty() {
+        named.iter().flat_map(|metric| metric.operands()).cloned().collect()
+    } else if let Some((first, last)) =
+        name.split_once('-').and_then(|(first, last)| parse_id(first).zip(parse_id(last)))
+    {
+        if first > last {
+            return Err(format!("the range `{name}` runs backwards"));
+        }
+        let ids = event_with_id(first)?.id..=event_with_id(last)?.id;
+        table::events().iter().filter(|event| ids.contains(&event.id)).cloned().collect()
+    } else {
+        vec![single(name)?]
+    };
+    events.into_iter().map(|event| modified(event, modifiers)).collect()
+}
+
+fn parse_id(text: &str) -> Option<u64> {
+    let text = text.trim();
+    match text.strip_prefix("0x").or_else(|| text.strip_prefix("0X")) {
+        Some(hex) => u64::from_str_radix(hex, 16).ok(),
+        None => text.parse().ok(),
+    }
+}
+
+fn event_with_id(id: u64) -> Result<&'static Event, String> {
+    let event = u32::try_from(id).ok().and_then(table::by_id);
+    event.ok_or_else(|| {
+        format!("no event has the id {id:#x}; `coretap list` shows the ids, and a raw PMU number is written r{id:x}")
+    })
+}
+
+fn single(name: &str) -> Result<Event, String> {
+    if let Some(id) = parse_id(name) {
+        return event_with_id(id).cloned();
+    }
+    if let Some(event) = table::by_name(name) {
+        return Ok(event.clone());
+    }
+    let is_word = |text: &str| {
+        text.starts_with(|c: char| c.is_ascii_alphanumeric())
+            && text.chars().all(|c| c.is_ascii_alphanumeric() || "_-.".contains(c))
+    };
+    let compact: String = name.split_whitespace().collect();
+    let raw = name.strip_prefix(['r', 'R']).and_then(|hex| u64::from_str_radix(hex.trim_start_matches("0x"), 16).ok());
+    let event = match (raw, compact.split_once('/'), compact.split_once(':')) {
+        (Some(number), _, _) => PerfEvent::Raw(number),
+        (_, Some((pmu, rest)), _) => {
+            let terms = rest.strip_suffix('/').filter(|terms| is_word(pmu) && terms.split([',', '=']).all(is_word));
+            let terms =
+                terms.ok_or_else(|| format!("`{name}` is not a PMU event: write pmu/name/ or pmu/event=0x11/"))?;
+            PerfEvent::Pmu { pmu: pmu.to_owned(), terms: terms.to_owned() }
+        }
+        (_, _, Some((system, name))) if is_word(system) && is_word(name) => {
+            PerfEvent::Tracepoint { system: system.to_owned(), name: name.to_owned() }
+        }
+        _ => return Err(format!("unknown event `{}`; did you mean `{}`?", name.escape_debug(), nearest_name(name))),
+    };
+    Ok(Event { id: None, base_name: compact, alias: None, probe: Probe::Perf(event), modifiers: Modifiers::NONE })
+}
+
+fn nearest_name(typed: &str) -> &'static str {
+    let typed = typed.to_ascii_lowercase();
+    let typed = typed.trim_start_matches("itrace_cpu_event_");
+    let names =
+        table::events().iter().flat_map(|event| [Some(event.base_name.as_str()), event.alias.as_deref()]).flatten();
+    let names = names
+        .chain(table::GROUPS.map(|(group, _)| group))
+        .chain(metrics::builtin().iter().map(|metric| metric.name.as_str()));
+    let distance = |name: &&str| {
+        let name = name.to_ascii_lowercase();
+        // "MemFre" means MEMINFO_MEMFREE, though the prefix was never typed.
+        let tails = name.match_indices('_').map(|(at, _)| 1 + strsim::osa_distance(typed, &name[at + 1..]));
+        tails.fold(strsim::osa_distance(typed, &name), usize::min)
+    };
+    names.min_by_key(distance).unwrap_or_default()
+}

@@ -1,0 +1,72 @@
+//! The one place where a running command waits: for a signal, or for word from its other threads.
+
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::time::Duration;
+
+use crate::error::{Context, Result};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Wake {
+    /// SIGINT, SIGTERM or SIGHUP; or Ctrl-C, as SIGINT.
+    Signal(i32),
+    /// Another part of the program wants the recording ended.
+    Stop,
+    /// Something that the waiter watches has changed.
+    Look,
+}
+
+pub struct Interrupts {
+    sender: Sender<Wake>,
+    receiver: Receiver<Wake>,
+}
+
+impl Interrupts {
+    /// Call it once. `survive_hangup` keeps SIGHUP from ending a recording.
+    pub fn install(survive_hangup: bool) -> Result<Interrupts> {
+        let (sender, receiver) = mpsc::channel();
+        forward_signals(sender.clone(), survive_hangup).context("cannot watch for signals")?;
+        Ok(Interrupts { sender, receiver })
+    }
+
+    pub fn waker(&self) -> Sender<Wake> {
+        self.sender.clone()
+    }
+
+    /// Gives `Look` when `timeout` passes.
+    pub fn wait(&self, timeout: Option<Duration>) -> Wake {
+        let wake =
+            timeout.map_or_else(|| self.receiver.recv().ok(), |timeout| self.receiver.recv_timeout(timeout).ok());
+        wake.unwrap_or(Wake::Look)
+    }
+}
+
+#[cfg(collector)]
+fn forward_signals(sender: Sender<Wake>, survive_hangup: bool) -> std::io::Result<()> {
+    use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGXFSZ};
+    // SIGXFSZ is caught so that a file size limit is a failed write, not a crash.
+    let mut signals = signal_hook::iterator::Signals::new([SIGINT, SIGTERM, SIGXFSZ])?;
+    // Under nohup SIGHUP is ignored already, and must stay so.
+    if !hangup_is_ignored() {
+        signals.add_signal(SIGHUP)?;
+    }
+    let forward = move || {
+        let ends_recording = |&signal: &i32| signal != SIGXFSZ && !(signal == SIGHUP && survive_hangup);
+        signals.forever().filter(ends_recording).try_for_each(|signal| sender.send(Wake::Signal(signal)))
+    };
+    std::thread::Builder::new().name("coretap-signals".to_owned()).spawn(forward).map(drop)
+}
+
+#[cfg(collector)]
+fn hangup_is_ignored() -> bool {
+    // SAFETY: all zeros is a valid sigaction, and with no new action the call only fills it in.
+    unsafe {
+        let mut current: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(libc::SIGHUP, std::ptr::null(), &mut current) == 0 && current.sa_sigaction == libc::SIG_IGN
+    }
+}
+
+#[cfg(not(collector))]
+fn forward_signals(sender: Sender<Wake>, _survive_hangup: bool) -> std::result::Result<(), ctrlc::Error> {
+    const SIGINT: i32 = 2;
+    ctrlc::set_handler(move || sender.send(Wake::Signal(SIGINT)).unwrap_or_default())
+}

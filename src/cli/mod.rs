@@ -1,0 +1,46 @@
+//! The two command lines. Each command has a file, with its arguments and a `run` that gives the exit status.
+
+pub mod agent;
+pub mod console;
+pub mod doctor;
+pub mod flags;
+pub mod interrupts;
+pub mod keep;
+pub mod link;
+pub mod list;
+pub mod output;
+pub mod record;
+
+pub mod boot;
+
+#[cfg(feature = "host")]
+pub mod compare;
+#[cfg(feature = "host")]
+pub mod decode;
+#[cfg(feature = "host")]
+pub mod device;
+#[cfg(feature = "host")]
+pub mod host;
+#[cfg(feature = "host")]
+pub mod input;
+#[cfg(feature = "host")]
+pub mod live;
+#[cfg(feature = "host")]
+pub mod repair;
+#[cfg(feature = "host")]
+pub mod report;
+#[cfg(feature = "host")]
+pub mod stat;
+#[cfg(feature = "host")]
+pub mod verify;
+
+use std::process::ExitCode;
+
+use crate::error::Result;
+
+fn exit_code(outcome: Result<u8>) -> ExitCode {
+    ExitCode::from(outcome.unwrap_or_else(|error| {
+        log::error!("{error}");
+        if error.is_bad_request() { 2 } else { 1 }
+    }))
+}

@@ -1,0 +1,84 @@
+//! Where a recording's bytes go.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use crate::error::{Context, Error, Result};
+
+pub const DEFAULT_TRACE: &str = "trace.ctap";
+
+pub enum Destination {
+    File(PathBuf),
+    /// A command's own stdout then goes to stderr.
+    Stdout,
+    /// Another part of this program reads the trace.
+    #[cfg(feature = "host")]
+    Writer(Box<dyn Write + Send>),
+}
+
+impl Destination {
+    /// From the argument of `-o`.
+    pub fn named(path: Option<&Path>) -> Destination {
+        match path {
+            Some(path) if path == Path::new("-") => Destination::Stdout,
+            path => Destination::File(path.unwrap_or(Path::new(DEFAULT_TRACE)).to_owned()),
+        }
+    }
+
+    pub fn name(&self) -> String {
+        match self {
+            Destination::File(path) => path.display().to_string(),
+            Destination::Stdout => "stdout".to_owned(),
+            #[cfg(feature = "host")]
+            Destination::Writer(_) => "the trace".to_owned(),
+        }
+    }
+
+    /// Unbuffered: every write is of whole records, which a reader may be waiting for.
+    pub fn open(self) -> Result<Box<dyn Write + Send>> {
+        match self {
+            Destination::File(path) => Ok(Box::new(create_trace(&path)?)),
+            Destination::Stdout if io::IsTerminal::is_terminal(&io::stdout()) => {
+                Err(Error::usage("a trace is binary, and stdout is a terminal: pipe it into `coretap decode -`"))
+            }
+            Destination::Stdout => Ok(Box::new(raw_stdout().context("cannot use stdout")?)),
+            #[cfg(feature = "host")]
+            Destination::Writer(writer) => Ok(writer),
+        }
+    }
+}
+
+/// Creates the file, first renaming a regular file of that name to `FILE.old`.
+pub fn create_trace(path: &Path) -> Result<File> {
+    if fs::symlink_metadata(path).is_ok_and(|existing| existing.is_file()) {
+        let mut old = path.as_os_str().to_owned();
+        old.push(".old");
+        fs::rename(path, &old).context(format_args!(
+            "cannot move the earlier {} to {}",
+            path.display(),
+            old.display()
+        ))?;
+    }
+    File::create(path).context(format_args!("cannot write {}", path.display()))
+}
+
+/// Stdout without its line buffer, which would split binary data at every newline byte.
+pub fn raw_stdout() -> io::Result<File> {
+    #[cfg(unix)]
+    let handle = std::os::fd::AsFd::as_fd(&io::stdout()).try_clone_to_owned();
+    #[cfg(windows)]
+    let handle = std::os::windows::io::AsHandle::as_handle(&io::stdout()).try_clone_to_owned();
+    handle.map(File::from)
+}
+
+/// A reader that leaves early, as `head` does, is no failure of ours.
+pub fn unless_reader_left(written: io::Result<()>) -> io::Result<()> {
+    written.or_else(|error| if error.kind() == io::ErrorKind::BrokenPipe { Ok(()) } else { Err(error) })
+}
+
+pub fn print(text: &str) -> Result<()> {
+    let mut stdout = io::stdout();
+    unless_reader_left(stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()))
+        .context("cannot write to stdout")
+}

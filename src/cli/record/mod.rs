@@ -1,0 +1,36 @@
+//! `record`
+
+use std::path::PathBuf;
+
+use super::flags::RecordFlags;
+use super::interrupts::Interrupts;
+use super::keep::KeepFlags;
+use super::link::LinkFlags;
+use super::output::Destination;
+use crate::error::{Error, Result};
+
+pub const EXAMPLES: &str = "Examples:
+  coretap record -d 5s
+  coretap record -e freq,ipc,mem@1s -i 10ms -o run.ctap -- ./benchmark
+  coretap record --adb --app com.example.app";
+
+#[derive(clap::Args, Clone, Debug, Default)]
+pub struct Args {
+    #[command(flatten)]
+    pub flags: RecordFlags,
+    /// The trace, or - for stdout. An earlier file becomes FILE.old [default: trace.ctap]
+    #[arg(short, long, value_name = "FILE")]
+    pub output: Option<PathBuf>,
+    /// Print how the events would be counted, and record nothing
+    #[arg(long)]
+    pub dry_run: bool,
+    #[command(flatten)]
+    pub keep: KeepFlags,
+    #[command(flatten)]
+    pub link: LinkFlags,
+}
+
+/// Records this machine.
+pub fn run(_args: &Args, _destination: Destination, _interrupts: &Interrupts) -> Result<u8> {
+    Err(Error::failed("not available yet"))
+}

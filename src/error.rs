@@ -1,0 +1,38 @@
+//! The library's one error.
+
+/// Why a request, a recording or a read failed. Its text names the cause and, where there is one, the remedy.
+#[derive(Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    message: String,
+    bad_request: bool,
+}
+
+impl Error {
+    /// The caller asked for something that makes no sense.
+    pub(crate) fn usage(message: impl Into<String>) -> Error {
+        Error { message: message.into(), bad_request: true }
+    }
+
+    pub(crate) fn failed(message: impl Into<String>) -> Error {
+        Error { message: message.into(), bad_request: false }
+    }
+
+    /// Whether the fault lies in what was asked for, such as an unknown event, and not in the machine.
+    pub fn is_bad_request(&self) -> bool {
+        self.bad_request
+    }
+}
+
+pub(crate) type Result<T> = std::result::Result<T, Error>;
+
+pub(crate) trait Context<T> {
+    /// Fails with "`what`: the cause".
+    fn context(self, what: impl std::fmt::Display) -> Result<T>;
+}
+
+impl<T, E: std::fmt::Display> Context<T> for std::result::Result<T, E> {
+    fn context(self, what: impl std::fmt::Display) -> Result<T> {
+        self.map_err(|cause| Error::failed(format!("{what}: {cause}")))
+    }
+}

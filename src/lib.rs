@@ -1,0 +1,34 @@
+//! Records CPU frequency, perf counters and memory on Android and Linux, and reads the traces back.
+
+mod catalog;
+#[cfg(feature = "agent")]
+mod cli;
+mod error;
+mod request;
+mod series;
+mod trace;
+mod units;
+mod values;
+
+#[cfg(feature = "host")]
+mod analysis;
+#[cfg(feature = "host")]
+mod export;
+#[cfg(feature = "host")]
+mod present;
+#[cfg(feature = "host")]
+mod remote;
+
+pub use error::Error;
+pub use request::Request;
+pub use series::Status;
+pub use values::*;
+
+/// The programs' entry points. They are no part of the library's interface.
+#[doc(hidden)]
+pub mod programs {
+    #[cfg(feature = "agent")]
+    pub use crate::cli::agent::main as agent;
+    #[cfg(feature = "host")]
+    pub use crate::cli::host::main as host;
+}

@@ -1,0 +1,1 @@
+//! Runs the agent on a device, through the user's own adb or ssh.

@@ -1,0 +1,55 @@
+//! What can be missing from a trace, in words.
+
+use std::fmt;
+
+use crate::trace::limits;
+use crate::trace::reader::{Damage, DamageKind};
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Problem {
+    Damage(Damage),
+    /// Sequence numbers were skipped.
+    MissingRecords {
+        first: u64,
+        count: u64,
+    },
+    /// A sequence number came again, and the record was ignored.
+    RepeatedRecord {
+        sequence: u64,
+    },
+    /// An intact record whose content cannot be used.
+    Unusable {
+        sequence: u64,
+        why: &'static str,
+    },
+    /// The recording has no end record.
+    Unfinished,
+}
+
+impl fmt::Display for Problem {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Problem::Damage(Damage { offset, bytes, kind }) => {
+                write!(f, "{bytes} bytes lost at byte {offset}: ")?;
+                match kind {
+                    DamageKind::Cut => write!(f, "the trace is cut in the middle of a record"),
+                    DamageKind::Checksum => write!(f, "a damaged record fails its checksum"),
+                    DamageKind::TooLarge(claimed) => {
+                        write!(f, "a damaged record claims {claimed} bytes, past the limit of {}", limits::RECORD_BYTES)
+                    }
+                    DamageKind::Malformed => write!(f, "a damaged record does not follow the schema"),
+                    DamageKind::Foreign => write!(f, "they are damaged, or no part of a trace"),
+                }
+            }
+            Problem::MissingRecords { first, count: 1 } => write!(f, "record {first} is missing"),
+            Problem::MissingRecords { first, count } => {
+                write!(f, "{count} records are missing, from record {first} on")
+            }
+            Problem::RepeatedRecord { sequence } => write!(f, "record {sequence} came again and was ignored"),
+            Problem::Unusable { sequence, why } => write!(f, "record {sequence} was skipped: {why}"),
+            Problem::Unfinished => {
+                write!(f, "the recording has no end record: it was cut short, or is still being written")
+            }
+        }
+    }
+}

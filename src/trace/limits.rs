@@ -1,0 +1,15 @@
+//! Bounds on a trace, well above real use. They keep a damaged or hostile file from exhausting its reader.
+
+pub const RECORD_BYTES: usize = 1 << 20;
+/// Streams open at one time.
+pub const STREAMS: usize = 1 << 16;
+pub const COLUMNS_IN_STREAM: usize = 1024;
+/// Columns of all open streams together.
+pub const COLUMNS: usize = 1 << 19;
+pub const EVENTS: usize = 4096;
+pub const CPUS: usize = 4096;
+pub const NAME_BYTES: usize = 1024;
+pub const ROWS_IN_BATCH: usize = 4096;
+/// Rows times columns, over the batches of one record.
+pub const VALUES_IN_RECORD: usize = 1 << 20;
+pub const SECTION_DEPTH: usize = 256;

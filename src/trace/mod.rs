@@ -1,0 +1,16 @@
+//! The trace format: all that collection and analysis share. `docs/format.md` specifies it.
+
+pub mod batch;
+pub mod frame;
+pub mod journal;
+pub mod limits;
+mod names;
+pub mod reader;
+
+#[allow(clippy::all, reason = "generated")]
+pub mod proto {
+    include!(concat!(env!("OUT_DIR"), "/coretap.rs"));
+}
+
+pub const MAJOR_VERSION: u32 = 1;
+pub const MINOR_VERSION: u32 = 0;

@@ -1,0 +1,136 @@
+//! Finds the intact records in a byte stream, and says what lay between them.
+
+use std::io::{self, Read};
+
+use prost::Message;
+
+use super::frame::{self, Frame};
+use super::limits;
+use super::proto::Record;
+
+const READ_BYTES: usize = 64 * 1024;
+
+pub enum Item<'a> {
+    Record { record: Record, offset: u64, stored: &'a [u8] },
+    Damage(Damage),
+}
+
+/// A run of bytes that holds no intact record.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Damage {
+    pub offset: u64,
+    pub bytes: u64,
+    pub kind: DamageKind,
+}
+
+/// What was wrong at the start of the run.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum DamageKind {
+    /// The input ends inside a record.
+    Cut,
+    Checksum,
+    /// A record claims this many bytes.
+    TooLarge(u64),
+    /// The checksum holds, but the bytes are no `Record`.
+    Malformed,
+    Foreign,
+}
+
+pub struct RecordReader<R> {
+    input: R,
+    buffer: Vec<u8>,
+    /// The unread part of `buffer`.
+    start: usize,
+    end: usize,
+    /// Where `start` is in the input.
+    offset: u64,
+    ended: bool,
+    bytes_checked_in_vain: u64,
+}
+
+impl<R: Read> RecordReader<R> {
+    pub fn new(input: R) -> Self {
+        RecordReader { input, buffer: Vec::new(), start: 0, end: 0, offset: 0, ended: false, bytes_checked_in_vain: 0 }
+    }
+
+    /// Returns a record as soon as its last byte has arrived.
+    pub fn next_item(&mut self) -> io::Result<Option<Item<'_>>> {
+        let offset = self.offset;
+        let mut first_fault = None;
+        loop {
+            let fault = match frame::examine(self.unread()) {
+                Frame::Incomplete if !self.ended => {
+                    self.fill()?;
+                    continue;
+                }
+                Frame::Incomplete if self.unread().is_empty() => break,
+                Frame::Whole { .. } if first_fault.is_some() => {
+                    // An intact record follows, so the input was not cut: the length was wrong.
+                    first_fault =
+                        first_fault.map(|kind| if kind == DamageKind::Cut { DamageKind::Checksum } else { kind });
+                    break;
+                }
+                Frame::Whole { message, length } => {
+                    let at = self.start;
+                    self.advance(length);
+                    let stored = &self.buffer[at..at + length];
+                    return Ok(Some(match Record::decode(&stored[message..]) {
+                        Ok(record) => Item::Record { record, offset, stored },
+                        Err(_) => Item::Damage(Damage { offset, bytes: length as u64, kind: DamageKind::Malformed }),
+                    }));
+                }
+                Frame::Incomplete => DamageKind::Cut,
+                Frame::NotARecord => DamageKind::Foreign,
+                Frame::TooLarge(bytes) => DamageKind::TooLarge(bytes),
+                Frame::BadChecksum { length } => {
+                    self.charge(length)?;
+                    DamageKind::Checksum
+                }
+            };
+            first_fault.get_or_insert(fault);
+            self.skip_to_candidate();
+        }
+        Ok(first_fault.map(|kind| Item::Damage(Damage { offset, bytes: self.offset - offset, kind })))
+    }
+
+    fn unread(&self) -> &[u8] {
+        &self.buffer[self.start..self.end]
+    }
+
+    fn advance(&mut self, bytes: usize) {
+        self.start += bytes;
+        self.offset += bytes as u64;
+    }
+
+    /// Moves on by at least a byte, to the first place from which a record could reach a sync word.
+    fn skip_to_candidate(&mut self) {
+        let rest = &self.unread()[1..];
+        let sync = memchr::memmem::find(rest, &frame::SYNC).unwrap_or(rest.len().saturating_sub(frame::SYNC.len()));
+        self.advance(1 + sync.saturating_sub(frame::MAX_PREFIX_BYTES));
+    }
+
+    /// Overlapping false records would make the search quadratic.
+    fn charge(&mut self, bytes: usize) -> io::Result<()> {
+        self.bytes_checked_in_vain += bytes as u64;
+        if self.bytes_checked_in_vain > 64 * (self.offset + limits::RECORD_BYTES as u64) {
+            let message = format!("too many false records near byte {}: this is not a coretap trace", self.offset);
+            return Err(io::Error::new(io::ErrorKind::InvalidData, message));
+        }
+        Ok(())
+    }
+
+    fn fill(&mut self) -> io::Result<()> {
+        if self.buffer.len() - self.end < READ_BYTES / 2 {
+            self.buffer.copy_within(self.start..self.end, 0);
+            (self.start, self.end) = (0, self.end - self.start);
+            self.buffer.resize(self.buffer.len().max(self.end + READ_BYTES), 0);
+        }
+        match self.input.read(&mut self.buffer[self.end..]) {
+            Ok(0) => self.ended = true,
+            Ok(bytes) => self.end += bytes,
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            Err(error) => return Err(error),
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,1 @@
+//! A trace as flat rows of one value each.

@@ -1,0 +1,464 @@
+//! Boots the emulated arm64 device of `guest/` and reaches it through the real adb and adbd.
+//!
+//! The guest has 8 CPUs in three clusters (0-3, 4-6, 7), each with its own PMU and cpufreq policy,
+//! and busybox, `coretap-agent` and `work` (`guest/work.c`) on its `PATH`. Cycles there are elapsed
+//! nanoseconds and other hardware events stay at zero until `work inject` moves them.
+
+use std::collections::hash_map::RandomState;
+use std::env;
+use std::ffi::OsStr;
+use std::fs;
+use std::hash::BuildHasher;
+use std::io::{BufRead, BufReader};
+use std::net::{Ipv4Addr, TcpListener, TcpStream, UdpSocket};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Output, Stdio};
+use std::sync::{Arc, LazyLock, Mutex, mpsc};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use tempfile::{NamedTempFile, TempDir};
+
+const PACKAGE: &str = env!("CARGO_MANIFEST_DIR");
+
+/// How long a boot or a command may take before it counts as hung.
+const PATIENCE: Duration = Duration::from_secs(120);
+
+/// The folder that holds `adb`. The first use on a machine downloads and builds the guest.
+static TOOLS: LazyLock<PathBuf> = LazyLock::new(|| {
+    let mut prepare = Command::new(guest_script());
+    prepare.arg("prepare").stderr(Stdio::inherit());
+    checked(&mut prepare).trim_end().into()
+});
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Kernel {
+    /// Has no extended hardware event types.
+    V6_1,
+    #[default]
+    V6_12,
+}
+
+impl Kernel {
+    pub const BOTH: [Self; 2] = [Self::V6_1, Self::V6_12];
+
+    pub fn version(self) -> &'static str {
+        match self {
+            Self::V6_1 => "6.1",
+            Self::V6_12 => "6.12",
+        }
+    }
+}
+
+/// The device tree.
+#[derive(Clone, Copy, Debug, Default)]
+pub enum Tree {
+    /// Cortex-A53, A57 and A72, with a PMU each.
+    #[default]
+    Tri,
+    /// The same as Cortex-A55, A76 and X1.
+    Phone,
+    /// A PMU for CPUs 0-3, and the others in no PMU's mask.
+    Generic,
+    /// One PMU for all CPUs.
+    Stock,
+    /// `Tri` with operating points, for [`Freq::Dt`].
+    TriOpp,
+    /// `Tri` with an idle state, for [`Guest::suspend`].
+    TriIdle,
+}
+
+impl Tree {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Tri => "tri",
+            Self::Phone => "phone",
+            Self::Generic => "generic",
+            Self::Stock => "stock",
+            Self::TriOpp => "tri-opp",
+            Self::TriIdle => "tri-idle",
+        }
+    }
+}
+
+/// The cpufreq driver. Its steps in MHz are 300/900/1800, 400/1200/2400 and 500/1500/3000.
+#[derive(Clone, Copy, Debug, Default)]
+pub enum Freq {
+    #[default]
+    Slow,
+    /// With fast switching.
+    Fast,
+    /// Loaded before init, as if built in.
+    Early,
+    None,
+    /// The kernel's own cpufreq-dt.
+    Dt,
+}
+
+impl Freq {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Slow => "slow",
+            Self::Fast => "fast",
+            Self::Early => "early",
+            Self::None => "none",
+            Self::Dt => "dt",
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    pub kernel: Kernel,
+    pub tree: Tree,
+    pub freq: Freq,
+    pub kernel_args: &'static str,
+    /// Mounted at `/data`.
+    pub disk: Option<Disk>,
+    /// Adds Debian's `perf`, for an independent reading.
+    pub perf: bool,
+    /// QEMU's `-icount`, as in `shift=1,sleep=on`, which makes instructions count machine-wide.
+    pub icount: Option<&'static str>,
+    /// A folder laid over the guest's `/`.
+    pub overlay: Option<PathBuf>,
+    /// A script that runs as process 1 with nothing mounted, and may call the functions of
+    /// `guest/init-steps.sh`. The usual init follows, unless the script executes another,
+    /// in which case something must call `start_adbd`.
+    pub init: Option<String>,
+}
+
+/// An ext4 image that outlives boots, and is deleted with its last clone.
+#[derive(Clone, Debug)]
+pub struct Disk(Arc<NamedTempFile>);
+
+impl Disk {
+    /// A file system of `mib` MiB, empty or holding the folder `contents`.
+    pub fn new(mib: u32, contents: Option<&Path>) -> Self {
+        let image = NamedTempFile::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+        let mut make = Command::new(guest_script());
+        make.arg("disk").arg(image.path()).arg(format!("{mib}M"));
+        checked(make.args(contents));
+        Self(Arc::new(image))
+    }
+}
+
+/// Runs `test` on a new default guest of each kernel.
+pub fn on_both_kernels(test: impl FnMut(&mut Guest)) {
+    on_both_kernels_with(Options::default(), test);
+}
+
+pub fn on_both_kernels_with(options: Options, mut test: impl FnMut(&mut Guest)) {
+    for kernel in Kernel::BOTH {
+        test(&mut Guest::boot(Options { kernel, ..options.clone() }));
+    }
+}
+
+/// A running device with an adb server of its own. Both end with this value, or with the process.
+pub struct Guest {
+    /// May be changed between boots.
+    pub options: Options,
+    emulator: Option<Daemon>,
+    _adb_server: Daemon,
+    console: Arc<Mutex<String>>,
+    adbd_port: Port,
+    server_port: Port,
+    scratch: TempDir,
+}
+
+impl Guest {
+    /// Returns once `adb shell` works.
+    pub fn boot(options: Options) -> Self {
+        let server_port = Port::reserve();
+        let mut server = Daemon::command(TOOLS.join("adb"));
+        server
+            .args(["-L", &format!("tcp:{}", server_port.number)])
+            .args(["server", "nodaemon"])
+            // Otherwise it would also claim phones and emulators that are not its own.
+            .envs(["ADB_USB", "ADB_EMU", "ADB_MDNS", "ADB_MDNS_AUTO_CONNECT"].map(|name| (name, "0")))
+            .stdout(Stdio::null())
+            .stderr(Stdio::null());
+        let mut guest = Self {
+            options,
+            emulator: None,
+            _adb_server: Daemon::spawn(server),
+            console: Arc::default(),
+            adbd_port: Port::reserve(),
+            server_port,
+            scratch: TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap(),
+        };
+        guest.power_on();
+        guest
+    }
+
+    /// Runs a shell script as root, whatever its outcome.
+    pub fn sh(&self, script: &str) -> Output {
+        self.adb(&["shell", "-T", script]).output().unwrap()
+    }
+
+    /// Runs a shell script under `set -e`, which must succeed, and returns its stdout.
+    #[track_caller]
+    pub fn run(&self, script: &str) -> String {
+        checked(&mut self.adb(&["shell", "-T", &format!("set -e\n{script}")]))
+    }
+
+    #[track_caller]
+    pub fn push(&self, from: impl AsRef<Path>, to: &str) {
+        checked(self.adb(&["push"]).arg(from.as_ref()).arg(to));
+    }
+
+    /// Copies a file into [`Guest::scratch`], and returns its path there.
+    #[track_caller]
+    pub fn pull(&self, from: &str) -> PathBuf {
+        let to = self.scratch().join(Path::new(from).file_name().unwrap());
+        checked(self.adb(&["pull", from]).arg(&to));
+        to
+    }
+
+    /// A host folder that is removed with the guest.
+    pub fn scratch(&self) -> &Path {
+        self.scratch.path()
+    }
+
+    /// A host program for which `adb` on `PATH` sees this guest, and no other device.
+    pub fn host_command(&self, program: impl AsRef<OsStr>) -> Command {
+        let inherited = env::var_os("PATH").unwrap_or_default();
+        let path = [TOOLS.clone()].into_iter().chain(env::split_paths(&inherited));
+        // Given an address, a client never starts a server of its own, which would outlive the test.
+        let server = format!("tcp:127.0.0.1:{}", self.server_port.number);
+        let mut command = Command::new(program);
+        command
+            .env("PATH", env::join_paths(path).unwrap())
+            .env("ADB_SERVER_SOCKET", server)
+            .env_remove("ANDROID_SERIAL");
+        command
+    }
+
+    pub fn serial(&self) -> String {
+        format!("127.0.0.1:{}", self.adbd_port.number)
+    }
+
+    /// All that the console has shown, over every boot.
+    pub fn console(&self) -> String {
+        self.console.lock().unwrap().clone()
+    }
+
+    /// Pulls the cable: adbd hangs up on its shells.
+    pub fn disconnect(&self) {
+        checked(&mut self.adb(&["disconnect", &self.serial()]));
+    }
+
+    pub fn connect(&self) {
+        // `adb connect` exits with 0 when it fails, too.
+        wait_until("adb to connect", || {
+            let _ = self.adb(&["connect", &self.serial()]).output();
+            self.adb(&["get-state"]).output().unwrap().stdout == b"device\n"
+        });
+    }
+
+    /// Suspends to idle until the RTC's alarm, which is between `seconds - 1` and `seconds` away.
+    /// BOOTTIME runs on meanwhile, and MONOTONIC does not.
+    pub fn suspend(&self, seconds: u32) {
+        assert!(matches!(self.options.tree, Tree::TriIdle), "the clocks stop only with Tree::TriIdle");
+        assert!(seconds >= 2, "the alarm could ring before the guest sleeps");
+        self.run(&format!("echo +{seconds} >/sys/class/rtc/rtc0/wakealarm; echo freeze >/sys/power/state"));
+    }
+
+    /// Cuts the power: the disk keeps only what the guest's kernel had written to it.
+    pub fn kill(&mut self) {
+        self.emulator = None;
+        let _ = self.adb(&["disconnect", &self.serial()]).output();
+    }
+
+    /// Syncs, and boots again.
+    pub fn reboot(&mut self) {
+        self.run("sync");
+        self.kill();
+        self.power_on();
+    }
+
+    /// Boots again after [`Guest::kill`], with the same disk and serial.
+    pub fn power_on(&mut self) {
+        assert!(self.emulator.is_none(), "the guest is already on");
+        let started = Instant::now();
+        let overlay = self.make_overlay();
+        let mut emulator = Daemon::spawn(self.emulator_command(overlay.path()));
+
+        let output = BufReader::new(emulator.child.stdout.take().unwrap());
+        let console = Arc::clone(&self.console);
+        let (ready, is_ready) = mpsc::channel();
+        thread::spawn(move || {
+            for line in output.split(b'\n').map_while(Result::ok) {
+                let line = format!("{}\n", String::from_utf8_lossy(&line).trim_end());
+                console.lock().unwrap().push_str(&line);
+                if line.contains("RIG adbd ready") {
+                    let _ = ready.send(());
+                }
+            }
+        });
+        if let Err(error) = is_ready.recv_timeout(PATIENCE) {
+            panic!("the guest did not boot: {error}");
+        }
+        self.emulator = Some(emulator);
+
+        wait_until("the adb server", || TcpStream::connect((Ipv4Addr::LOCALHOST, self.server_port.number)).is_ok());
+        self.connect();
+        let version = self.options.kernel.version();
+        println!("booted Linux {version} in {:.1?}", started.elapsed());
+    }
+
+    fn make_overlay(&self) -> TempDir {
+        let overlay = TempDir::new_in(self.scratch()).unwrap();
+        let bin = overlay.path().join("bin");
+        fs::create_dir(&bin).unwrap();
+        let agent = agent_path();
+        if let Err(error) = fs::copy(&agent, bin.join("coretap-agent")) {
+            panic!("{}: {error}; build it with `android/build.sh agent aarch64`", agent.display());
+        }
+        if let Some(script) = &self.options.init {
+            let init = overlay.path().join("test-init");
+            let script = format!("#!/bin/sh\n. /etc/init-steps.sh\n{script}\nexec /init\n");
+            fs::write(&init, script).unwrap();
+            fs::set_permissions(init, fs::Permissions::from_mode(0o755)).unwrap();
+        }
+        overlay
+    }
+
+    fn emulator_command(&self, overlay: &Path) -> Command {
+        let options = &self.options;
+        let mut command = Daemon::command(guest_script());
+        command
+            .args(["boot", options.kernel.version()])
+            .args(["--tree", options.tree.name()])
+            .args(["--freq", options.freq.name()])
+            .args(["--append", options.kernel_args])
+            .args(["--adb", &self.adbd_port.number.to_string()])
+            .arg("--overlay")
+            .arg(overlay)
+            .stdout(Stdio::piped());
+        if let Some(folder) = &options.overlay {
+            command.arg("--overlay").arg(folder);
+        }
+        if let Some(disk) = &options.disk {
+            command.arg("--disk").arg(disk.0.path());
+        }
+        if let Some(icount) = options.icount {
+            command.args(["--icount", icount]);
+        }
+        if options.init.is_some() {
+            command.args(["--append", "rdinit=/test-init"]);
+        }
+        if options.perf {
+            command.arg("--perf");
+        }
+        command
+    }
+
+    fn adb(&self, arguments: &[&str]) -> Command {
+        let mut command = self.host_command("timeout");
+        command
+            .args(["--foreground", "--verbose", &PATIENCE.as_secs().to_string()])
+            .args(["adb", "-s", &self.serial()])
+            .args(arguments)
+            .stdin(Stdio::null());
+        command
+    }
+}
+
+impl Drop for Guest {
+    fn drop(&mut self) {
+        if thread::panicking() {
+            println!("--- the guest's console ---\n{}", self.console());
+        }
+    }
+}
+
+/// The aarch64 agent under test; `CORETAP_TEST_AGENT` overrides it.
+pub fn agent_path() -> PathBuf {
+    env::var_os("CORETAP_TEST_AGENT")
+        .map_or_else(|| Path::new(PACKAGE).join("target/dist/agent/aarch64/coretap-agent"), PathBuf::from)
+}
+
+/// Polls `condition`, and fails the test if it never holds.
+#[track_caller]
+pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
+    let deadline = Instant::now() + PATIENCE;
+    while !condition() {
+        assert!(Instant::now() < deadline, "gave up waiting for {what}");
+        thread::sleep(Duration::from_millis(20));
+    }
+}
+
+/// Runs a command that must succeed, and returns its stdout.
+#[track_caller]
+pub fn checked(command: &mut Command) -> String {
+    let output = command.output().unwrap();
+    let stdout = String::from_utf8_lossy(&output.stdout).into_owned();
+    assert!(
+        output.status.success(),
+        "{:?} {:?}: {}\n{stdout}{}",
+        command.get_program(),
+        command.get_args().collect::<Vec<_>>(),
+        output.status,
+        String::from_utf8_lossy(&output.stderr)
+    );
+    stdout
+}
+
+fn guest_script() -> PathBuf {
+    Path::new(PACKAGE).join("tests/device/guest/guest.sh")
+}
+
+/// A child that is killed when this is dropped, and by the kernel if the test process dies first.
+struct Daemon {
+    child: Child,
+    _keeps_parent_thread: mpsc::Sender<()>,
+}
+
+impl Daemon {
+    fn command(program: impl AsRef<OsStr>) -> Command {
+        let mut command = Command::new("setpriv");
+        command.args(["--pdeathsig", "KILL"]).arg(program).stdin(Stdio::null());
+        command
+    }
+
+    fn spawn(mut command: Command) -> Self {
+        // The kernel sends the signal when the parent *thread* ends, so each child gets its own.
+        let (spawned, child) = mpsc::channel();
+        let (keep, dropped) = mpsc::channel();
+        thread::spawn(move || {
+            let _ = spawned.send(command.spawn());
+            let _ = dropped.recv();
+        });
+        Self { child: child.recv().unwrap().expect("setpriv, from util-linux"), _keeps_parent_thread: keep }
+    }
+}
+
+impl Drop for Daemon {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
+
+/// A free loopback TCP port that no other run of this suite will pick.
+struct Port {
+    number: u16,
+    /// The UDP port of the same number, held as a lock while a child binds and rebinds the TCP one.
+    _claim: UdpSocket,
+}
+
+impl Port {
+    fn reserve() -> Self {
+        let random = RandomState::new();
+        (0..1000)
+            .find_map(|attempt| {
+                // Below the range from which the kernel numbers outgoing connections.
+                let number = 20_000 + (random.hash_one(attempt) % 10_000) as u16;
+                let _claim = UdpSocket::bind((Ipv4Addr::LOCALHOST, number)).ok()?;
+                TcpListener::bind((Ipv4Addr::LOCALHOST, number)).ok()?;
+                Some(Self { number, _claim })
+            })
+            .expect("a free loopback port")
+    }
+}

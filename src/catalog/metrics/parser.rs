@@ -1,0 +1,200 @@
+//! Reads a formula. Event names hold `-` and `/`, which are operators too, so a known name is matched first.
+
+use super::formula::{Formula, Operator, Step};
+use crate::catalog::{Event, parse_event, table};
+
+const MAX_DEPTH: usize = 32;
+/// With the metrics that it names written out.
+const MAX_STEPS: usize = 1000;
+
+/// A byte offset, and what is wrong there.
+pub type Mistake = (usize, String);
+
+/// Finds another metric by name.
+type Metrics<'a> = &'a dyn Fn(&str) -> Option<Formula>;
+
+pub fn parse(text: &str, leader: Option<Event>, metrics: Metrics) -> Result<Formula, Mistake> {
+    let formula = Formula { operands: leader.into_iter().collect(), steps: Vec::new() };
+    let mut parser = Parser { text, at: 0, depth: 0, formula, metrics };
+    parser.sum()?;
+    match parser.peek() {
+        Some(')') => parser.fail("this `)` closes nothing"),
+        Some(_) => parser.fail("expected an operator here: + - * or /"),
+        None if parser.formula.operands.is_empty() => Err((0, "a metric must use at least one event".to_owned())),
+        None => Ok(parser.formula),
+    }
+}
+
+pub fn is_reserved(name: &str) -> bool {
+    word(name).is_some() || is_plain_event(name)
+}
+
+/// The names that are neither events nor metrics.
+fn word(name: &str) -> Option<Step> {
+    let words = [
+        ("elapsed", Step::Elapsed),
+        ("slots", Step::Slots),
+        ("min", Step::Apply(Operator::Min)),
+        ("max", Step::Apply(Operator::Max)),
+    ];
+    words.into_iter().find(|(word, _)| word.eq_ignore_ascii_case(name)).map(|(_, step)| step)
+}
+
+/// A table event or a raw one, whatever its modifiers.
+fn is_plain_event(name: &str) -> bool {
+    let name = name.split(':').next().unwrap_or_default();
+    let raw = name.strip_prefix(['r', 'R']).map(|hex| hex.strip_prefix("0x").unwrap_or(hex));
+    raw.is_some_and(|hex| u64::from_str_radix(hex, 16).is_ok()) || table::by_name(name).is_some()
+}
+
+/// The start of `text` that is letters, digits and characters of `others`.
+fn run<'a>(text: &'a str, others: &str) -> &'a str {
+    &text[..text.find(|c: char| !c.is_ascii_alphanumeric() && !others.contains(c)).unwrap_or(text.len())]
+}
+
+struct Parser<'a> {
+    text: &'a str,
+    at: usize,
+    depth: usize,
+    formula: Formula,
+    metrics: Metrics<'a>,
+}
+
+impl<'a> Parser<'a> {
+    fn fail<T>(&self, why: impl Into<String>) -> Result<T, Mistake> {
+        Err((self.at, why.into()))
+    }
+
+    fn peek(&mut self) -> Option<char> {
+        self.at = self.text.len() - self.text[self.at..].trim_start().len();
+        self.text[self.at..].chars().next()
+    }
+
+    fn take(&mut self, symbol: char) -> bool {
+        let found = self.peek() == Some(symbol);
+        self.at += usize::from(found);
+        found
+    }
+
+    fn expect(&mut self, symbol: char) -> Result<(), Mistake> {
+        if self.take(symbol) { Ok(()) } else { self.fail(format!("expected `{symbol}` here")) }
+    }
+
+    fn emit(&mut self, step: Step) -> Result<(), Mistake> {
+        if self.formula.steps.len() == MAX_STEPS {
+            return self.fail(format!("the formula grows past the limit of {MAX_STEPS} terms and operators"));
+        }
+        self.formula.steps.push(step);
+        Ok(())
+    }
+
+    fn emit_operand(&mut self, event: &Event) -> Result<(), Mistake> {
+        let operands = &mut self.formula.operands;
+        let position = operands.iter().position(|known| known.same_as(event)).unwrap_or_else(|| {
+            operands.push(event.clone());
+            operands.len() - 1
+        });
+        self.emit(Step::Operand(position))
+    }
+
+    fn chain(
+        &mut self,
+        operators: [(char, Operator); 2],
+        part: fn(&mut Self) -> Result<(), Mistake>,
+    ) -> Result<(), Mistake> {
+        part(self)?;
+        while let Some((_, operator)) = operators.into_iter().find(|(symbol, _)| self.take(*symbol)) {
+            part(self)?;
+            self.emit(Step::Apply(operator))?;
+        }
+        Ok(())
+    }
+
+    fn sum(&mut self) -> Result<(), Mistake> {
+        self.chain([('+', Operator::Add), ('-', Operator::Subtract)], Self::product)
+    }
+
+    fn product(&mut self) -> Result<(), Mistake> {
+        self.chain([('*', Operator::Multiply), ('/', Operator::Divide)], Self::term)
+    }
+
+    fn term(&mut self) -> Result<(), Mistake> {
+        let next = self.peek();
+        if self.depth == MAX_DEPTH {
+            return self.fail(format!("the formula is nested past the limit of {MAX_DEPTH} levels"));
+        }
+        self.depth += 1;
+        if self.take('(') {
+            self.sum()?;
+            self.expect(')')?;
+        } else if self.take('-') {
+            self.emit(Step::Number(0.0))?;
+            self.term()?;
+            self.emit(Step::Apply(Operator::Subtract))?;
+        } else if next.is_some_and(|c| c.is_ascii_digit() || c == '.') {
+            self.number()?;
+        } else if next.is_some_and(|c| c.is_ascii_alphabetic()) {
+            self.named()?;
+        } else {
+            return self.fail("expected an event, a number or `(` here");
+        }
+        self.depth -= 1;
+        Ok(())
+    }
+
+    fn number(&mut self) -> Result<(), Mistake> {
+        let rest = &self.text[self.at..];
+        let mut typed = run(rest, "._");
+        if typed.ends_with(['e', 'E']) && rest[typed.len()..].starts_with(['+', '-']) {
+            typed = &rest[..typed.len() + 1 + run(&rest[typed.len() + 1..], "").len()];
+        }
+        // 0x1a could be an id or a constant, so it is neither.
+        let Some(number) = typed.parse().ok().filter(|number: &f64| number.is_finite()) else {
+            return self.fail(format!("`{typed}` is not a decimal number; in a formula, events go by name"));
+        };
+        self.at += typed.len();
+        self.emit(Step::Number(number))
+    }
+
+    fn named(&mut self) -> Result<(), Mistake> {
+        let name = self.name();
+        let start = self.at;
+        self.at += name.len();
+        match (word(name), (self.metrics)(name)) {
+            (Some(function @ Step::Apply(_)), _) => {
+                self.expect('(')?;
+                self.sum()?;
+                self.expect(',')?;
+                self.sum()?;
+                self.expect(')')?;
+                self.emit(function)
+            }
+            (Some(variable), _) => self.emit(variable),
+            (None, Some(Formula { operands, steps })) => steps.into_iter().try_for_each(|step| match step {
+                Step::Operand(position) => self.emit_operand(&operands[position]),
+                _ => self.emit(step),
+            }),
+            (None, None) => self.emit_operand(&parse_event(name).map_err(|why| (start, why))?),
+        }
+    }
+
+    /// The longest known name that starts here; or else a PMU event, a tracepoint, or a mistake.
+    fn name(&self) -> &'a str {
+        let rest = &self.text[self.at..];
+        let whole = run(rest, "_-.:");
+        // A dash after a colon is a minus: neither modifiers nor tracepoints' names hold one.
+        let colon = whole.find(':').unwrap_or(whole.len());
+        let whole = &whole[..colon + run(&whole[colon..], "_.:").len()];
+        let shorter = whole.rmatch_indices('-').map(|(dash, _)| &whole[..dash]);
+        let is_known = |name: &&str| is_reserved(name) || (self.metrics)(name).is_some();
+        if let Some(known) = std::iter::once(whole).chain(shorter).find(is_known) {
+            return known;
+        }
+        let pmu_event = || {
+            let terms = rest[whole.len()..].strip_prefix('/')?;
+            let modifiers = terms[run(terms, "_-.,=").len()..].strip_prefix('/')?;
+            Some(&rest[..rest.len() - modifiers.len() + run(modifiers, ":").len()])
+        };
+        pmu_event().unwrap_or(whole)
+    }
+}

@@ -299,6 +299,11 @@ impl Guest {
         if let Err(error) = is_ready.recv_timeout(PATIENCE) {
             panic!("the guest did not boot: {error}");
         }
+        // From here on the guest's timers should be prompt. This fails if a worker thread ends meanwhile.
+        let _ = Command::new("chrt")
+            .args(["--all-tasks", "--other", "--pid", "0"])
+            .arg(emulator.child.id().to_string())
+            .output();
         self.emulator = Some(emulator);
 
         wait_until("the adb server", || TcpStream::connect((Ipv4Addr::LOCALHOST, self.server_port.number)).is_ok());
@@ -326,8 +331,12 @@ impl Guest {
 
     fn emulator_command(&self, overlay: &Path) -> Command {
         let options = &self.options;
-        let mut command = Daemon::command(guest_script());
+        // Early in a boot the emulator's threads wake each other constantly. Under the batch policy
+        // they do not preempt each other too, which saves a quarter of the time.
+        let mut command = Daemon::command("chrt");
         command
+            .args(["--batch", "0"])
+            .arg(guest_script())
             .args(["boot", options.kernel.version()])
             .args(["--tree", options.tree.name()])
             .args(["--freq", options.freq.name()])

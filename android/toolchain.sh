@@ -107,7 +107,9 @@ cross_cargo() {
   local environment=("CARGO_TARGET_DIR=$CROSS_DIR" "${prefix}_RUSTFLAGS=${CROSS_RUSTFLAGS:-}")
   local options=(--locked --manifest-path "$ROOT/Cargo.toml" --target "$target")
   [[ -z ${CROSS_LINKER:-} ]] || environment+=("${prefix}_LINKER=$CROSS_LINKER")
-  if toolchain=$(toolchain_with_source); then
+  if [[ $subcommand == check ]] && have_rust_target "$target"; then
+    : # nothing is linked, so the prebuilt std is as good, and quicker
+  elif toolchain=$(toolchain_with_source); then
     environment+=("PATH=$toolchain/bin:$PATH" RUSTC_BOOTSTRAP=1)
     options+=('-Zbuild-std=std,panic_unwind' '-Zbuild-std-features=panic-unwind,optimize_for_size')
   elif have_rust_target "$target"; then

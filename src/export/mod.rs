@@ -1,1 +1,8 @@
-//! Rows to files for other tools.
+//! A trace in other tools' formats. `docs/exports.md` describes each.
+
+pub mod text;
+
+/// An event's number as the table writes it.
+fn hexadecimal(event_id: u32) -> String {
+    format!("{event_id:#04x}")
+}

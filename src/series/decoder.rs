@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::io::{self, Read};
 
+use super::problem::Problems;
 use super::stream::{self, Scaler, Stream};
 use super::{Problem, Visitor};
 use crate::trace::proto::{self, record::Body};
@@ -11,12 +12,7 @@ use crate::trace::{MAJOR_VERSION, batch, limits};
 
 /// Decodes all of `input`. Damage goes to the visitor; input that is no trace at all is an error.
 pub fn read(input: impl Read, visitor: &mut impl Visitor) -> io::Result<()> {
-    let mut reader = RecordReader::new(input);
-    let mut decoder = Decoder::default();
-    while let Some(item) = reader.next_item()? {
-        decoder.take(item, visitor)?;
-    }
-    decoder.finish(visitor)
+    Decoder::default().read(input, visitor)
 }
 
 #[derive(Default)]
@@ -26,6 +22,7 @@ pub struct Decoder {
     recognised: bool,
     saw_bytes: bool,
     rows: Vec<i64>,
+    problems: Problems,
 }
 
 struct Recording {
@@ -66,19 +63,32 @@ fn names_within_limit<'a>(names: impl IntoIterator<Item = &'a String>) -> io::Re
 }
 
 impl Decoder {
+    /// A decoder that also logs each problem, under the input's name.
+    pub fn warning_of(name: String) -> Decoder {
+        Decoder { problems: Problems::logged_as(name), ..Decoder::default() }
+    }
+
+    pub fn read(mut self, input: impl Read, visitor: &mut impl Visitor) -> io::Result<()> {
+        let mut reader = RecordReader::new(input);
+        while let Some(item) = reader.next_item()? {
+            self.take(item, visitor)?;
+        }
+        self.finish(visitor)
+    }
+
     pub fn take(&mut self, item: Item, visitor: &mut impl Visitor) -> io::Result<()> {
         self.saw_bytes = true;
         match item {
             Item::Damage(damage) => {
                 self.recognised |= damage.kind != crate::trace::reader::DamageKind::Foreign;
-                visitor.problem(&Problem::Damage(damage))?;
+                self.problems.tell(Problem::Damage(damage), visitor)?;
             }
             Item::Record { record, .. } => {
                 self.recognised = true;
                 let sequence = record.sequence;
                 match self.take_record(record, visitor) {
                     Ok(()) => {}
-                    Err(Fault::Unusable(why)) => visitor.problem(&Problem::Unusable { sequence, why })?,
+                    Err(Fault::Unusable(why)) => self.problems.tell(Problem::Unusable { sequence, why }, visitor)?,
                     Err(Fault::Fatal(error)) => return Err(error),
                 }
             }
@@ -92,6 +102,7 @@ impl Decoder {
             return Err(refusal(format!("not a coretap trace: {what}")));
         }
         self.close(None, visitor)?;
+        self.problems.finish();
         visitor.record_done()
     }
 
@@ -101,7 +112,7 @@ impl Decoder {
             visitor.end_stream(stream)?;
         }
         if end.is_none() {
-            visitor.problem(&Problem::Unfinished)?;
+            self.problems.tell(Problem::Unfinished, visitor)?;
         }
         visitor.end(&recording.header, end)
     }
@@ -131,11 +142,11 @@ impl Decoder {
         let recording = self.recording.as_mut().filter(|open| open.id == record.recording);
         let recording = recording.ok_or(Fault::Unusable("its recording's header is missing"))?;
         if sequence < recording.next_sequence {
-            return Ok(visitor.problem(&Problem::RepeatedRecord { sequence })?);
+            return Ok(self.problems.tell(Problem::RepeatedRecord { sequence }, visitor)?);
         }
         if sequence > recording.next_sequence {
             let first = recording.next_sequence;
-            visitor.problem(&Problem::MissingRecords { first, count: sequence - first })?;
+            self.problems.tell(Problem::MissingRecords { first, count: sequence - first }, visitor)?;
         }
         recording.next_sequence = sequence.saturating_add(1);
 

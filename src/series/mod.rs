@@ -7,7 +7,7 @@ mod stream;
 use std::io;
 
 pub use decoder::{Decoder, read};
-pub use problem::Problem;
+pub use problem::{PROBLEMS_SHOWN, Problem};
 pub use stream::{Row, Series, Status, Stream};
 
 use crate::trace::proto;

@@ -1,7 +1,8 @@
 //! What can be missing from a trace, in words.
 
-use std::fmt;
+use std::{fmt, io};
 
+use super::Visitor;
 use crate::trace::limits;
 use crate::trace::reader::{Damage, DamageKind};
 
@@ -50,6 +51,36 @@ impl fmt::Display for Problem {
             Problem::Unfinished => {
                 write!(f, "the recording has no end record: it was cut short, or is still being written")
             }
+        }
+    }
+}
+
+/// More than this would bury the first, which usually explains the rest.
+pub const PROBLEMS_SHOWN: u64 = 10;
+
+/// Passes problems to a visitor, and logs the first few if the input has a name.
+#[derive(Default)]
+pub(super) struct Problems {
+    name: Option<String>,
+    count: u64,
+}
+
+impl Problems {
+    pub fn logged_as(name: String) -> Problems {
+        Problems { name: Some(name), count: 0 }
+    }
+
+    pub fn tell(&mut self, problem: Problem, visitor: &mut impl Visitor) -> io::Result<()> {
+        self.count += 1;
+        if let Some(name) = self.name.as_ref().filter(|_| self.count <= PROBLEMS_SHOWN) {
+            log::warn!("{name}: {problem}");
+        }
+        visitor.problem(&problem)
+    }
+
+    pub fn finish(&self) {
+        if let Some(name) = self.name.as_ref().filter(|_| self.count > PROBLEMS_SHOWN) {
+            log::warn!("{name}: and {} more problems", self.count - PROBLEMS_SHOWN);
         }
     }
 }

@@ -1,0 +1,75 @@
+//! Where something made from a trace is written.
+
+use std::fs::{self, File};
+use std::io::{self, IsTerminal, Write};
+use std::path::{Path, PathBuf};
+
+use crate::cli::output;
+use crate::error::{Context, Error, Result};
+
+/// A file or stdout. It is opened at the first write, so that input that is refused costs no earlier file.
+pub struct Target {
+    path: Option<PathBuf>,
+    file: Option<File>,
+    failure: Option<io::Error>,
+}
+
+impl Target {
+    /// `None` and `-` are stdout.
+    pub fn new(path: Option<&Path>, inputs: &[PathBuf]) -> Result<Target> {
+        let path = path.filter(|path| *path != Path::new("-"));
+        if let Some(path) = path.filter(|path| inputs.iter().any(|input| is_same_file(input, path))) {
+            return Err(Error::usage(format!("{} is also the input: give -o another name", path.display())));
+        }
+        Ok(Target { path: path.map(Path::to_owned), file: None, failure: None })
+    }
+
+    pub fn for_binary(self) -> Result<Target> {
+        if self.path.is_none() && io::stdout().is_terminal() {
+            return Err(Error::usage("this format is binary, and stdout is a terminal: name a file with -o"));
+        }
+        Ok(self)
+    }
+
+    /// Takes the outcome of the work that wrote here. A failed write is told as such, whatever it passed through.
+    pub fn finish(mut self, outcome: Result<()>) -> Result<()> {
+        let written = match self.failure.take() {
+            Some(failure) => output::unless_reader_left(Err(failure)),
+            None => outcome.map(|()| self.open().map(drop))?,
+        };
+        let name = self.path.map_or("to stdout".to_owned(), |path| path.display().to_string());
+        written.context(format_args!("cannot write {name}"))
+    }
+
+    fn open(&mut self) -> io::Result<&mut File> {
+        let file =
+            self.file.take().map_or_else(|| self.path.as_ref().map_or_else(output::raw_stdout, File::create), Ok);
+        Ok(self.file.insert(file?))
+    }
+}
+
+impl Write for Target {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        match self.open().and_then(|file| file.write_all(bytes)) {
+            Ok(()) => Ok(bytes.len()),
+            Err(error) => Err(self.failure.insert(error).kind().into()),
+        }
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+#[cfg(unix)]
+fn is_same_file(input: &Path, output: &Path) -> bool {
+    use std::os::unix::fs::MetadataExt;
+    let identity = |path| fs::metadata(path).ok().filter(fs::Metadata::is_file).map(|file| (file.dev(), file.ino()));
+    let input = if input == Path::new("-") { Path::new("/dev/stdin") } else { input };
+    identity(input).is_some_and(|input| Some(input) == identity(output))
+}
+
+#[cfg(not(unix))]
+fn is_same_file(input: &Path, output: &Path) -> bool {
+    fs::canonicalize(input).is_ok_and(|input| fs::canonicalize(output).is_ok_and(|output| input == output))
+}

@@ -1,1 +1,0 @@
-//! A trace as flat rows of one value each.

@@ -4,8 +4,9 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
 
-use crate::error::{Context, Result};
-use crate::series::{Decoder, Visitor};
+use crate::error::{Context, Error, Result};
+use crate::series::join::{Join, Survey};
+use crate::series::{self, Decoder, Visitor};
 
 /// `-` is stdin.
 pub fn open(path: &Path) -> Result<Box<dyn Read + Send>> {
@@ -20,10 +21,40 @@ pub fn name(path: &Path) -> String {
     if path == Path::new("-") { "stdin".to_owned() } else { path.display().to_string() }
 }
 
-/// Feeds `visitor` a trace, and says on stderr what is missing from it.
+/// Feeds `visitor` one trace, or an app's and an agent's joined, and says on stderr what is missing from them.
 pub fn read(paths: &[impl AsRef<Path>], visitor: &mut impl Visitor) -> Result<()> {
-    paths.iter().try_for_each(|path| {
-        let path = path.as_ref();
-        Decoder::warning_of(name(path)).read(open(path)?, visitor).context(name(path))
-    })
+    match paths {
+        [path] => read_one(path.as_ref(), visitor),
+        [first, second] => join([first.as_ref(), second.as_ref()], visitor),
+        _ => Err(Error::usage("give one trace, or two to join: an app's and an agent's")),
+    }
+}
+
+fn read_one(path: &Path, visitor: &mut impl Visitor) -> Result<()> {
+    Decoder::warning_of(name(path)).read(open(path)?, visitor).context(name(path))
+}
+
+fn join(paths: [&Path; 2], visitor: &mut impl Visitor) -> Result<()> {
+    let is_from_an_app = |path: &Path| {
+        if path == Path::new("-") || path.metadata().is_ok_and(|file| !file.is_file()) {
+            return Err(Error::usage(format!("{} is not a file: a join reads its traces more than once", name(path))));
+        }
+        let mut survey = Survey::default();
+        series::read(open(path)?, &mut survey).context(name(path))?;
+        Ok(survey.is_from_an_app())
+    };
+    let [app, agent] = match (is_from_an_app(paths[0])?, is_from_an_app(paths[1])?) {
+        (true, false) => paths,
+        (false, true) => [paths[1], paths[0]],
+        (both, _) => {
+            let which = if both { "both of these were" } else { "neither of these was" };
+            return Err(Error::usage(format!(
+                "two traces are joined when an app wrote one and an agent the other, and {which} written by an app; \
+                 `cat` makes one trace of several"
+            )));
+        }
+    };
+    let mut survey = Survey::default();
+    read_one(agent, &mut survey)?;
+    read_one(app, &mut Join::new(visitor, survey, || File::open(agent)))
 }

@@ -8,6 +8,7 @@ use super::{input, output};
 use crate::error::{Context, Result};
 use crate::series::{self, PROBLEMS_SHOWN, Problem, Row, Status, Stream, Visitor};
 use crate::trace::proto;
+use crate::trace::reader::Damage;
 use crate::units::{grouped, printable, quantity};
 
 pub const EXAMPLES: &str = "Examples:
@@ -102,6 +103,7 @@ impl Visitor for Account {
     }
 
     fn annotations(&mut self, _: &proto::Header, annotations: &proto::Annotations) -> io::Result<()> {
+        self.latest_ns = self.latest_ns.max(series::latest_time(annotations));
         self.annotations += (annotations.sections.len() + annotations.marks.len() + annotations.readings.len()) as u64;
         Ok(())
     }
@@ -115,6 +117,9 @@ impl Visitor for Account {
         self.problems += 1;
         if self.problems <= PROBLEMS_SHOWN {
             self.first_problems.push(problem.to_string());
+            if let Problem::Damage(Damage { cause: Some(cause), .. }) = problem {
+                self.first_problems.push(format!("  likely cause: {}", cause.describe()));
+            }
         }
         Ok(())
     }

@@ -1,5 +1,9 @@
 //! A trace in other tools' formats. `docs/exports.md` describes each.
 
+pub mod folded;
+pub mod parquet;
+pub mod perfetto;
+pub mod repair;
 pub mod text;
 
 /// An event's number as the table writes it.

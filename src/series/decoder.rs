@@ -3,12 +3,13 @@
 use std::collections::BTreeMap;
 use std::io::{self, Read};
 
+use super::checks::{self, Fault, refusal, within};
 use super::problem::Problems;
 use super::stream::{self, Scaler, Stream};
 use super::{Problem, Visitor};
 use crate::trace::proto::{self, record::Body};
-use crate::trace::reader::{Item, RecordReader};
-use crate::trace::{MAJOR_VERSION, batch, limits};
+use crate::trace::reader::{DamageKind, Item, LikelyCause, RecordReader};
+use crate::trace::{batch, limits};
 
 /// Decodes all of `input`. Damage goes to the visitor; input that is no trace at all is an error.
 pub fn read(input: impl Read, visitor: &mut impl Visitor) -> io::Result<()> {
@@ -21,6 +22,8 @@ pub struct Decoder {
     /// Some input has looked like a trace, if only the start of one.
     recognised: bool,
     saw_bytes: bool,
+    /// What befell the input before it was recognised.
+    mangled_by: Option<LikelyCause>,
     rows: Vec<i64>,
     problems: Problems,
 }
@@ -29,37 +32,17 @@ struct Recording {
     id: u32,
     next_sequence: u64,
     header: proto::Header,
-    streams: BTreeMap<u32, (Stream, Scaler)>,
+    streams: BTreeMap<u32, OpenStream>,
     free_slots: Vec<usize>,
+    /// Of all open streams.
     columns: usize,
+    text_bytes: usize,
 }
 
-/// Why a record gave less than it should.
-enum Fault {
-    Unusable(&'static str),
-    Fatal(io::Error),
-}
-
-impl From<io::Error> for Fault {
-    fn from(error: io::Error) -> Self {
-        Fault::Fatal(error)
-    }
-}
-
-fn refusal(message: String) -> io::Error {
-    io::Error::new(io::ErrorKind::InvalidData, message)
-}
-
-fn within(count: usize, limit: usize, what: &str) -> io::Result<()> {
-    if count > limit {
-        Err(refusal(format!("the trace has {count} {what}, past the limit of {limit}")))
-    } else {
-        Ok(())
-    }
-}
-
-fn names_within_limit<'a>(names: impl IntoIterator<Item = &'a String>) -> io::Result<()> {
-    within(names.into_iter().map(String::len).max().unwrap_or(0), limits::NAME_BYTES, "bytes in a name")
+struct OpenStream {
+    stream: Stream,
+    scaler: Scaler,
+    text_bytes: usize,
 }
 
 impl Decoder {
@@ -77,29 +60,43 @@ impl Decoder {
     }
 
     pub fn take(&mut self, item: Item, visitor: &mut impl Visitor) -> io::Result<()> {
+        self.take_usable(item, visitor).map(drop)
+    }
+
+    /// Also gives back the record's body, less whatever in it could not be used.
+    pub fn take_usable(&mut self, item: Item, visitor: &mut impl Visitor) -> io::Result<Option<Body>> {
         self.saw_bytes = true;
+        let mut usable = None;
         match item {
             Item::Damage(damage) => {
-                self.recognised |= damage.kind != crate::trace::reader::DamageKind::Foreign;
+                self.recognised |= damage.kind != DamageKind::Foreign;
+                self.mangled_by = damage.cause;
                 self.problems.tell(Problem::Damage(damage), visitor)?;
             }
             Item::Record { record, .. } => {
                 self.recognised = true;
                 let sequence = record.sequence;
-                match self.take_record(record, visitor) {
+                match self.take_record(record, &mut usable, visitor) {
                     Ok(()) => {}
                     Err(Fault::Unusable(why)) => self.problems.tell(Problem::Unusable { sequence, why }, visitor)?,
                     Err(Fault::Fatal(error)) => return Err(error),
                 }
             }
         }
-        visitor.record_done()
+        visitor.record_done().map(|()| usable)
     }
 
     pub fn finish(&mut self, visitor: &mut impl Visitor) -> io::Result<()> {
         if !self.recognised {
-            let what = if self.saw_bytes { "it holds no coretap record" } else { "it is empty" };
-            return Err(refusal(format!("not a coretap trace: {what}")));
+            return Err(refusal(match self.mangled_by {
+                Some(
+                    cause @ (LikelyCause::NewlineTranslation | LikelyCause::TextEncoding | LikelyCause::ZeroFilled),
+                ) => {
+                    format!("no record of the trace is intact; likely cause: {}", cause.describe())
+                }
+                _ if self.saw_bytes => "not a coretap trace: it holds no coretap record".to_owned(),
+                _ => "not a coretap trace: it is empty".to_owned(),
+            }));
         }
         self.close(None, visitor)?;
         self.problems.finish();
@@ -108,8 +105,8 @@ impl Decoder {
 
     fn close(&mut self, end: Option<&proto::End>, visitor: &mut impl Visitor) -> io::Result<()> {
         let Some(recording) = self.recording.take() else { return Ok(()) };
-        for (stream, _) in recording.streams.values() {
-            visitor.end_stream(stream)?;
+        for open in recording.streams.values() {
+            visitor.end_stream(&open.stream)?;
         }
         if end.is_none() {
             self.problems.tell(Problem::Unfinished, visitor)?;
@@ -117,16 +114,19 @@ impl Decoder {
         visitor.end(&recording.header, end)
     }
 
-    fn take_record(&mut self, record: proto::Record, visitor: &mut impl Visitor) -> Result<(), Fault> {
+    fn take_record(
+        &mut self,
+        record: proto::Record,
+        usable: &mut Option<Body>,
+        visitor: &mut impl Visitor,
+    ) -> Result<(), Fault> {
         let sequence = record.sequence;
         if let Some(Body::Header(header)) = &record.body {
-            check_header(header)?;
+            checks::header(header)?;
             // Sequence 0 again: a cut copy of a recording, joined to another copy of it.
-            if self
-                .recording
-                .as_ref()
-                .is_none_or(|open| open.id != record.recording || (sequence == 0 && open.next_sequence > 1))
-            {
+            let is_another =
+                |open: &Recording| open.id != record.recording || (sequence == 0 && open.next_sequence > 1);
+            if self.recording.as_ref().is_none_or(is_another) {
                 self.close(None, visitor)?;
                 visitor.begin(header)?;
                 self.recording = Some(Recording {
@@ -136,6 +136,7 @@ impl Decoder {
                     streams: BTreeMap::new(),
                     free_slots: Vec::new(),
                     columns: 0,
+                    text_bytes: 0,
                 });
             }
         }
@@ -150,130 +151,89 @@ impl Decoder {
         }
         recording.next_sequence = sequence.saturating_add(1);
 
-        match record.body {
-            Some(Body::Header(header)) => recording.header = *header,
-            Some(Body::Streams(streams)) => recording.take_streams(&streams, visitor)?,
-            Some(Body::Samples(samples)) => recording.take_samples(&samples, &mut self.rows, visitor)?,
-            Some(Body::Gap(mut gap)) => {
+        if let Some(Body::Annotations(annotations)) = &record.body {
+            checks::annotations(&recording.header, annotations)?;
+        }
+        *usable = record.body;
+        match usable {
+            Some(Body::Header(header)) => recording.header.clone_from(header),
+            Some(Body::Streams(streams)) => recording.take_streams(streams, visitor)?,
+            Some(Body::Samples(samples)) => recording.take_samples(samples, &mut self.rows, visitor)?,
+            Some(Body::Gap(gap)) => {
                 gap.streams.sort_unstable();
                 gap.streams.dedup();
                 let streams: Vec<&Stream> =
-                    gap.streams.iter().filter_map(|id| Some(&recording.streams.get(id)?.0)).collect();
-                visitor.gap(&gap, &streams)?;
+                    gap.streams.iter().filter_map(|id| Some(&recording.streams.get(id)?.stream)).collect();
+                visitor.gap(gap, &streams)?;
             }
-            Some(Body::Annotations(annotations)) => {
-                check_annotations(&recording.header, &annotations)?;
-                visitor.annotations(&recording.header, &annotations)?;
-            }
-            Some(Body::Status(status)) => visitor.status(&status)?,
-            Some(Body::End(end)) => self.close(Some(&end), visitor)?,
+            Some(Body::Annotations(annotations)) => visitor.annotations(&recording.header, annotations)?,
+            Some(Body::Status(status)) => visitor.status(status)?,
+            Some(Body::End(end)) => self.close(Some(end), visitor)?,
             None => {}
         }
         Ok(())
     }
 }
 
+/// Uses every part of a record that can be used, and removes the others.
+fn use_each<T>(parts: &mut Vec<T>, mut take: impl FnMut(&T) -> Result<(), Fault>) -> Result<(), Fault> {
+    let mut outcome = Ok(());
+    parts.retain(|part| {
+        !matches!(outcome, Err(Fault::Fatal(_))) && take(part).map_err(|fault| outcome = Err(fault)).is_ok()
+    });
+    outcome
+}
+
 impl Recording {
-    fn take_streams(&mut self, streams: &proto::Streams, visitor: &mut impl Visitor) -> Result<(), Fault> {
-        let mut outcome = Ok(());
-        for definition in &streams.defined {
-            let labels = definition.columns.iter().map(|column| &column.label);
-            names_within_limit(labels.chain([&definition.pmu, &definition.task_name]))?;
-            if let Some((known, _)) = self.streams.get_mut(&definition.id) {
-                known.task_name.clone_from(&definition.task_name);
-                continue;
-            }
-            within(definition.columns.len(), limits::COLUMNS_IN_STREAM, "columns in a stream")?;
-            within(self.streams.len() + 1, limits::STREAMS, "open streams")?;
-            within(self.columns + definition.columns.len(), limits::COLUMNS, "open columns")?;
-            let slot = self.free_slots.last().copied().unwrap_or(self.streams.len());
-            let (stream, mut scaler) = match stream::define(&self.header, definition, slot) {
-                Ok(defined) => defined,
-                Err(why) => {
-                    outcome = Err(Fault::Unusable(why));
-                    continue;
-                }
-            };
-            self.free_slots.pop();
-            self.columns += stream.series.len();
-            visitor.begin_stream(&stream)?;
-            let gauges = stream.series.iter().all(|series| series.kind == proto::event::Kind::Gauge);
-            if stream.period_ns == 0 && gauges && !definition.start.is_empty() {
-                visitor.row(&stream, &scaler.scale(&definition.start))?;
-            }
-            self.streams.insert(definition.id, (stream, scaler));
-        }
+    fn take_streams(&mut self, streams: &mut proto::Streams, visitor: &mut impl Visitor) -> Result<(), Fault> {
+        let outcome = use_each(&mut streams.defined, |definition| self.define(definition, visitor));
         for id in &streams.ended {
-            if let Some((stream, _)) = self.streams.remove(id) {
+            if let Some(OpenStream { stream, text_bytes, .. }) = self.streams.remove(id) {
                 self.free_slots.push(stream.slot);
                 self.columns -= stream.series.len();
+                self.text_bytes -= text_bytes;
                 visitor.end_stream(&stream)?;
             }
         }
         outcome
     }
 
+    fn define(&mut self, definition: &proto::Stream, visitor: &mut impl Visitor) -> Result<(), Fault> {
+        let text_bytes = checks::stream(&self.header, definition)?;
+        if let Some(known) = self.streams.get_mut(&definition.id) {
+            known.stream.task_name.clone_from(&definition.task_name);
+            return Ok(());
+        }
+        within(self.streams.len() + 1, limits::STREAMS, "open streams")?;
+        within(self.columns + definition.columns.len(), limits::COLUMNS, "open columns")?;
+        within(self.text_bytes + text_bytes, limits::TEXT_BYTES, "bytes of names in its open series")?;
+        let slot = self.free_slots.last().copied().unwrap_or(self.streams.len());
+        let (stream, mut scaler) = stream::define(&self.header, definition, slot).map_err(Fault::Unusable)?;
+        self.free_slots.pop();
+        self.columns += stream.series.len();
+        self.text_bytes += text_bytes;
+        visitor.begin_stream(&stream)?;
+        let gauges = stream.series.iter().all(|series| series.kind == proto::event::Kind::Gauge);
+        if stream.period_ns == 0 && gauges && !definition.start.is_empty() {
+            visitor.row(&stream, &scaler.scale(&definition.start))?;
+        }
+        self.streams.insert(definition.id, OpenStream { stream, scaler, text_bytes });
+        Ok(())
+    }
+
     fn take_samples(
         &mut self,
-        samples: &proto::Samples,
+        samples: &mut proto::Samples,
         rows: &mut Vec<i64>,
         visitor: &mut impl Visitor,
     ) -> Result<(), Fault> {
-        let sizes = samples.batches.iter().map(|batch| (batch.rows as usize).saturating_mul(batch.first.len()));
-        within(sizes.fold(0, usize::saturating_add), limits::VALUES_IN_RECORD, "values in a record")?;
-        let mut outcome = Ok(());
-        for batch in &samples.batches {
-            within(batch.rows as usize, limits::ROWS_IN_BATCH, "rows in a batch")?;
-            let Some((stream, scaler)) = self.streams.get_mut(&batch.stream) else {
-                outcome = Err(Fault::Unusable("the definition of its stream is missing"));
-                continue;
-            };
-            match batch::unpack(batch, scaler.width, rows) {
-                Ok(()) => {
-                    rows.chunks_exact(scaler.width).try_for_each(|row| visitor.row(stream, &scaler.scale(row)))?
-                }
-                Err(why) => outcome = Err(Fault::Unusable(why)),
-            }
-        }
-        outcome
-    }
-}
-
-fn check_header(header: &proto::Header) -> io::Result<()> {
-    if header.major_version != MAJOR_VERSION {
-        let (major, minor) = (header.major_version, header.minor_version);
-        return Err(refusal(format!(
-            "the trace has format version {major}.{minor}, and this coretap reads version {MAJOR_VERSION}: use a newer coretap"
-        )));
-    }
-    within(header.events.len(), limits::EVENTS, "events")?;
-    within(header.machine.as_ref().map_or(0, |machine| machine.cpus.len()), limits::CPUS, "CPUs")?;
-    names_within_limit(header.events.iter().flat_map(|event| [&event.name, &event.unit]))
-}
-
-fn check_annotations(header: &proto::Header, annotations: &proto::Annotations) -> Result<(), Fault> {
-    let proto::Annotations { names, counters, sections, marks, readings, thread_name, .. } = annotations;
-    names_within_limit(names.iter().chain([thread_name]))?;
-    within(
-        sections.iter().map(|section| section.parents.len()).max().unwrap_or(0),
-        limits::SECTION_DEPTH,
-        "nested sections",
-    )?;
-    let mut used = (sections.iter().flat_map(|section| section.parents.iter().chain([&section.name])))
-        .chain(marks.iter().map(|mark| &mark.name))
-        .chain(readings.iter().map(|reading| &reading.name));
-    if used.any(|&name| name as usize >= names.len())
-        || counters.iter().any(|counter| counter.event as usize >= header.events.len())
-    {
-        return Err(Fault::Unusable("it refers to a name or an event that it lacks"));
-    }
-    let fits = |section: &proto::Section| {
-        let optional = [section.inner_counts.len(), section.coverage.len()];
-        section.counts.len() == counters.len() && optional.iter().all(|&length| length == 0 || length == counters.len())
-    };
-    if sections.iter().all(fits) {
-        Ok(())
-    } else {
-        Err(Fault::Unusable("a section's counts do not match its counters"))
+        checks::samples(samples)?;
+        use_each(&mut samples.batches, |batch| {
+            let open = self.streams.get_mut(&batch.stream);
+            let OpenStream { stream, scaler, .. } =
+                open.ok_or(Fault::Unusable("the definition of its stream is missing"))?;
+            batch::unpack(batch, scaler.width, rows).map_err(Fault::Unusable)?;
+            Ok(rows.chunks_exact(scaler.width).try_for_each(|row| visitor.row(stream, &scaler.scale(row)))?)
+        })
     }
 }

@@ -1,6 +1,9 @@
 //! Records to rows of scaled values: the one place where stored numbers get their meaning.
 
+mod checks;
 mod decoder;
+#[cfg(feature = "host")]
+pub mod join;
 mod problem;
 mod stream;
 
@@ -11,6 +14,13 @@ pub use problem::{PROBLEMS_SHOWN, Problem};
 pub use stream::{Row, Series, Status, Stream};
 
 use crate::trace::proto;
+
+/// When the last of these sections, marks and readings ended. 0 if there are none.
+pub fn latest_time(annotations: &proto::Annotations) -> u64 {
+    let ends = annotations.sections.iter().map(|section| section.start_ns.saturating_add(section.duration_ns));
+    let marks = annotations.marks.iter().map(|mark| mark.time_ns);
+    ends.chain(marks).chain(annotations.readings.iter().map(|reading| reading.time_ns)).max().unwrap_or(0)
+}
 
 /// Takes a trace as it is decoded. A file may hold several recordings, one after another.
 #[allow(unused_variables)]

@@ -30,7 +30,7 @@ pub enum Problem {
 impl fmt::Display for Problem {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
-            Problem::Damage(Damage { offset, bytes, kind }) => {
+            Problem::Damage(Damage { offset, bytes, kind, .. }) => {
                 write!(f, "{bytes} bytes lost at byte {offset}: ")?;
                 match kind {
                     DamageKind::Cut => write!(f, "the trace is cut in the middle of a record"),

@@ -3,6 +3,7 @@
 use crate::trace::limits;
 use crate::trace::proto::{self, Source, event::Kind};
 
+#[derive(Clone)]
 pub struct Stream {
     /// Small, and used again once the stream has ended.
     pub slot: usize,

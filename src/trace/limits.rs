@@ -9,7 +9,11 @@ pub const COLUMNS: usize = 1 << 19;
 pub const EVENTS: usize = 4096;
 pub const CPUS: usize = 4096;
 pub const NAME_BYTES: usize = 1024;
+/// Names and units, counted once for each series that is open, or for each row of a record of annotations.
+pub const TEXT_BYTES: usize = 32 << 20;
 pub const ROWS_IN_BATCH: usize = 4096;
 /// Rows times columns, over the batches of one record.
-pub const VALUES_IN_RECORD: usize = 1 << 20;
+pub const VALUES_IN_RECORD: usize = 1 << 18;
 pub const SECTION_DEPTH: usize = 256;
+/// Counters that each section of a record carries.
+pub const SECTION_COUNTERS: usize = 128;

@@ -27,6 +27,24 @@ pub enum Number {
     Real(f64),
 }
 
+impl Number {
+    pub fn whole(self) -> i64 {
+        match self {
+            Number::Whole(whole) => whole,
+            #[cfg(feature = "host")]
+            Number::Real(real) => real.round() as i64,
+        }
+    }
+
+    #[cfg(feature = "host")]
+    pub fn real(self) -> f64 {
+        match self {
+            Number::Whole(whole) => whole as f64,
+            Number::Real(real) => real,
+        }
+    }
+}
+
 impl Mode {
     pub fn unit(self, unit: &str, kind: Kind) -> String {
         match (self, kind) {

@@ -113,12 +113,7 @@ impl<R: Read> Iterator for Reader<R> {
             }
         }
         let (label, Point { time_ns, value, coverage, status }) = self.flattener.table.rows.pop_front()?;
-        let value = value.map(|number| match number {
-            Number::Whole(whole) => whole,
-            #[cfg(feature = "host")]
-            Number::Real(_) => unreachable!("only rates have fractions"),
-        });
-        Some(Ok(Value { time_ns, value, coverage, status, ..Value::clone(&label) }))
+        Some(Ok(Value { time_ns, value: value.map(Number::whole), coverage, status, ..Value::clone(&label) }))
     }
 }
 

@@ -6,13 +6,18 @@ use std::path::PathBuf;
 
 use self::target::Target;
 use super::input;
-use crate::error::{Context, Result};
+use crate::error::{Context, Error, Result};
+use crate::export::folded::Folded;
+use crate::export::parquet::Parquet;
+use crate::export::perfetto::Perfetto;
 use crate::export::text::{Lines, Syntax};
 use crate::values::flatten::{Flattener, Mode};
 
 pub const EXAMPLES: &str = "Examples:
   coretap decode trace.ctap > trace.csv
-  coretap record -o - | coretap decode - --format jsonl --values rate";
+  coretap record -o - | coretap decode - --format jsonl --values rate
+  coretap decode trace.ctap --format perfetto -o trace.pftrace
+  coretap decode app.ctap agent.ctap --format folded --weight cycles";
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
 enum Format {
@@ -20,6 +25,12 @@ enum Format {
     Csv,
     /// One JSON object a value
     Jsonl,
+    /// For ui.perfetto.dev and Perfetto's trace processor
+    Perfetto,
+    /// The CSV's columns, typed, with the device and boot id
+    Parquet,
+    /// Stacks of sections, for a flame graph
+    Folded,
 }
 
 #[derive(clap::Args, Debug)]
@@ -33,20 +44,47 @@ pub struct Args {
     /// What a counter's rows hold
     #[arg(long, default_value = "delta", ignore_case = true)]
     values: Mode,
+    /// What a folded stack weighs: a counter of the sections, or `wall` for their time [default: wall]
+    #[arg(long, value_name = "EVENT")]
+    weight: Option<String>,
     /// Write to this file instead of stdout
     #[arg(short, long, value_name = "OUT")]
     output: Option<PathBuf>,
 }
 
 pub fn run(args: &Args) -> Result<u8> {
+    if args.format != Format::Folded && args.weight.is_some() {
+        return Err(Error::usage("--weight belongs to --format folded"));
+    } else if args.format == Format::Folded && args.values != Mode::Delta {
+        return Err(Error::usage("--values does not apply to --format folded: choose what stacks weigh with --weight"));
+    }
     let mut target = Target::new(args.output.as_deref(), &args.files)?;
+    if matches!(args.format, Format::Perfetto | Format::Parquet) {
+        target.refuse_terminal()?;
+    }
     let outcome = export(args, &mut target);
     target.finish(outcome).map(|()| 0)
 }
 
 fn export(args: &Args, target: &mut Target) -> Result<()> {
-    let syntax = if args.format == Format::Csv { Syntax::Csv } else { Syntax::JsonLines };
-    let mut rows = Flattener::new(Lines::new(target, syntax), args.values);
-    input::read(&args.files, &mut rows)?;
-    rows.table.finish().context("cannot finish the export")
+    match args.format {
+        Format::Csv | Format::Jsonl => {
+            let syntax = if args.format == Format::Csv { Syntax::Csv } else { Syntax::JsonLines };
+            let mut rows = Flattener::new(Lines::new(target, syntax), args.values);
+            input::read(&args.files, &mut rows)?;
+            rows.table.finish().context("cannot finish the table")
+        }
+        Format::Parquet => {
+            let mut rows =
+                Flattener::new(Parquet::new(target, args.values).context("cannot begin the table")?, args.values);
+            input::read(&args.files, &mut rows)?;
+            rows.table.finish().context("cannot finish the table")
+        }
+        Format::Perfetto => input::read(&args.files, &mut Perfetto::new(target, args.values)),
+        Format::Folded => {
+            let mut stacks = Folded::new(target, args.weight.as_deref());
+            input::read(&args.files, &mut stacks)?;
+            stacks.finish()
+        }
+    }
 }

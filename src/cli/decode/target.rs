@@ -24,11 +24,12 @@ impl Target {
         Ok(Target { path: path.map(Path::to_owned), file: None, failure: None })
     }
 
-    pub fn for_binary(self) -> Result<Target> {
+    /// For binary output.
+    pub fn refuse_terminal(&self) -> Result<()> {
         if self.path.is_none() && io::stdout().is_terminal() {
             return Err(Error::usage("this format is binary, and stdout is a terminal: name a file with -o"));
         }
-        Ok(self)
+        Ok(())
     }
 
     /// Takes the outcome of the work that wrote here. A failed write is told as such, whatever it passed through.

@@ -1,9 +1,12 @@
 //! Finds the intact records in a byte stream, and says what lay between them.
 
+mod diagnosis;
+
 use std::io::{self, Read};
 
 use prost::Message;
 
+pub use self::diagnosis::{LikelyCause, has_translated_newlines};
 use super::frame::{self, Frame};
 use super::limits;
 use super::proto::Record;
@@ -21,6 +24,7 @@ pub struct Damage {
     pub offset: u64,
     pub bytes: u64,
     pub kind: DamageKind,
+    pub cause: Option<LikelyCause>,
 }
 
 /// What was wrong at the start of the run.
@@ -46,11 +50,22 @@ pub struct RecordReader<R> {
     offset: u64,
     ended: bool,
     bytes_checked_in_vain: u64,
+    /// The start of the damage being passed over.
+    skipped: Vec<u8>,
 }
 
 impl<R: Read> RecordReader<R> {
     pub fn new(input: R) -> Self {
-        RecordReader { input, buffer: Vec::new(), start: 0, end: 0, offset: 0, ended: false, bytes_checked_in_vain: 0 }
+        RecordReader {
+            input,
+            buffer: Vec::new(),
+            start: 0,
+            end: 0,
+            offset: 0,
+            ended: false,
+            bytes_checked_in_vain: 0,
+            skipped: Vec::new(),
+        }
     }
 
     /// Returns a record as soon as its last byte has arrived.
@@ -64,19 +79,19 @@ impl<R: Read> RecordReader<R> {
                     continue;
                 }
                 Frame::Incomplete if self.unread().is_empty() => break,
-                Frame::Whole { .. } if first_fault.is_some() => {
-                    // An intact record follows, so the input was not cut: the length was wrong.
-                    first_fault =
-                        first_fault.map(|kind| if kind == DamageKind::Cut { DamageKind::Checksum } else { kind });
-                    break;
-                }
+                Frame::Whole { .. } if first_fault.is_some() => break,
                 Frame::Whole { message, length } => {
                     let at = self.start;
                     self.advance(length);
                     let stored = &self.buffer[at..at + length];
                     return Ok(Some(match Record::decode(&stored[message..]) {
                         Ok(record) => Item::Record { record, offset, stored },
-                        Err(_) => Item::Damage(Damage { offset, bytes: length as u64, kind: DamageKind::Malformed }),
+                        Err(_) => Item::Damage(Damage {
+                            offset,
+                            bytes: length as u64,
+                            kind: DamageKind::Malformed,
+                            cause: None,
+                        }),
                     }));
                 }
                 Frame::Incomplete => DamageKind::Cut,
@@ -90,7 +105,20 @@ impl<R: Read> RecordReader<R> {
             first_fault.get_or_insert(fault);
             self.skip_to_candidate();
         }
-        Ok(first_fault.map(|kind| Item::Damage(Damage { offset, bytes: self.offset - offset, kind })))
+        Ok(first_fault.map(|kind| Item::Damage(self.damage_since(offset, kind))))
+    }
+
+    fn damage_since(&mut self, offset: u64, kind: DamageKind) -> Damage {
+        let last = self.unread().is_empty();
+        let cause = diagnosis::diagnose(&std::mem::take(&mut self.skipped), last);
+        // A wrong length also reaches past the end of the input.
+        let wrong_length = kind == DamageKind::Cut && (!last || cause == Some(LikelyCause::FlippedBit));
+        Damage {
+            offset,
+            bytes: self.offset - offset,
+            kind: if wrong_length { DamageKind::Checksum } else { kind },
+            cause,
+        }
     }
 
     fn unread(&self) -> &[u8] {
@@ -106,7 +134,10 @@ impl<R: Read> RecordReader<R> {
     fn skip_to_candidate(&mut self) {
         let rest = &self.unread()[1..];
         let sync = memchr::memmem::find(rest, &frame::SYNC).unwrap_or(rest.len().saturating_sub(frame::SYNC.len()));
-        self.advance(1 + sync.saturating_sub(frame::MAX_PREFIX_BYTES));
+        let bytes = 1 + sync.saturating_sub(frame::MAX_PREFIX_BYTES);
+        let room = limits::RECORD_BYTES + frame::MAX_PREFIX_BYTES - self.skipped.len();
+        self.skipped.extend_from_slice(&self.buffer[self.start..][..bytes.min(room)]);
+        self.advance(bytes);
     }
 
     /// Overlapping false records would make the search quadratic.

@@ -120,7 +120,7 @@ fn verify_names_the_damage_and_its_likely_cause() {
     let lossless =
         [(through_a_terminal(&trace), "newline translation"), ([&trace[..], b"done\n"].concat(), "text was mixed in")];
     for (damaged, cause) in damaged_traces().into_iter().chain(unrepairable).chain(lossless) {
-        let finished = run(folder_with(&damaged), &["verify", "t.ctap"]);
+        let finished = run(folder_with(&damaged).path(), &["verify", "t.ctap"]);
         assert!(
             finished.code == Some(1) && (finished.stdout.clone() + &finished.stderr).contains(cause),
             "{cause}: {finished:?}"
@@ -130,8 +130,8 @@ fn verify_names_the_damage_and_its_likely_cause() {
 
 #[test]
 fn verify_gives_an_account_of_a_sound_trace_with_its_gaps() {
-    let account = succeed(folder_with(&every_record()), &["verify", "t.ctap"]).stdout;
-    for part in ["t.ctap: sound", "2 recordings, 900 ms, 25 values", "1 gap of 100 ms: suspend", "1 gap: CPU offline"] {
+    let account = succeed(folder_with(&every_record()).path(), &["verify", "t.ctap"]).stdout;
+    for part in ["t.ctap: sound", "2 recordings, 900 ms, 24 values", "1 gap of 100 ms: suspend", "1 gap: CPU offline"] {
         assert!(account.contains(part), "{part}: {account}");
     }
 }

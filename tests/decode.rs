@@ -13,7 +13,7 @@ use support::synthetic::{self, Body, Writer, stream};
 use support::{Row, coretap, parse_rows, run, succeed};
 
 fn decode(trace: &[u8], flags: &[&str]) -> String {
-    succeed(folder_with(trace), &[&["decode", "t.ctap"], flags].concat()).stdout
+    succeed(folder_with(trace).path(), &[&["decode", "t.ctap"], flags].concat()).stdout
 }
 
 fn column<T>(rows: &[Row], event: &str, field: impl Fn(&Row) -> T) -> Vec<T> {

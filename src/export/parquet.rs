@@ -19,7 +19,9 @@ const ROWS_IN_GROUP: usize = 1 << 17;
 const TEXT_BYTES_IN_GROUP: usize = 16 << 20;
 
 pub struct Parquet<W: Write + Send> {
-    file: SerializedFileWriter<W>,
+    /// Becomes `file` once there is something to write, since a file writes its first bytes at once.
+    out: Option<W>,
+    file: Option<SerializedFileWriter<W>>,
     mode: Mode,
     device: Option<ByteArray>,
     boot_id: Option<ByteArray>,
@@ -52,11 +54,10 @@ fn device_name(header: &proto::Header) -> Option<ByteArray> {
     link.chain(machine).filter(|name| *name != "localhost").find_map(|name| text(name))
 }
 
-impl<W: Write + Send> Parquet<W> {
-    pub fn new(out: W, mode: Mode) -> Result<Self> {
-        let value_type = if mode == Mode::Rate { "double" } else { "int64" };
-        let schema = parse_message_type(&format!(
-            "message coretap {{
+fn begin_file<W: Write + Send>(out: W, mode: Mode) -> Result<SerializedFileWriter<W>> {
+    let value_type = if mode == Mode::Rate { "double" } else { "int64" };
+    let schema = parse_message_type(&format!(
+        "message coretap {{
                 optional int64 time_ns;
                 optional binary event_id (STRING);
                 optional binary event (STRING);
@@ -72,24 +73,36 @@ impl<W: Write + Send> Parquet<W> {
                 optional binary device (STRING);
                 optional binary boot_id (STRING);
             }}"
-        ))?;
-        let properties = WriterProperties::builder()
-            .set_compression(Compression::SNAPPY)
-            .set_column_dictionary_enabled("value".into(), false)
-            .build();
-        let file = SerializedFileWriter::new(out, Arc::new(schema), Arc::new(properties))?;
-        Ok(Parquet { file, mode, device: None, boot_id: None, rows: Vec::new(), text_bytes: 0 })
+    ))?;
+    let properties = WriterProperties::builder()
+        .set_compression(Compression::SNAPPY)
+        .set_column_dictionary_enabled("value".into(), false)
+        .build();
+    SerializedFileWriter::new(out, Arc::new(schema), Arc::new(properties))
+}
+
+impl<W: Write + Send> Parquet<W> {
+    pub fn new(out: W, mode: Mode) -> Self {
+        Parquet { out: Some(out), file: None, mode, device: None, boot_id: None, rows: Vec::new(), text_bytes: 0 }
+    }
+
+    fn take_file(&mut self) -> Result<SerializedFileWriter<W>> {
+        match self.out.take() {
+            Some(out) => begin_file(out, self.mode),
+            None => self.file.take().ok_or_else(|| ParquetError::General("an earlier write failed".into())),
+        }
     }
 
     pub fn finish(mut self) -> Result<()> {
         if !self.rows.is_empty() {
             self.write_group()?;
         }
-        self.file.close().map(drop)
+        self.take_file()?.close().map(drop)
     }
 
     fn write_group(&mut self) -> Result<()> {
-        let mut group = Group { writer: self.file.next_row_group()?, rows: &self.rows };
+        let mut file = self.take_file()?;
+        let mut group = Group { writer: file.next_row_group()?, rows: &self.rows };
         let small = |number: Option<u32>| number.map(|number| number as i32);
         group.column::<Int64Type>(|_, point| Some(point.time_ns as i64))?;
         group.column::<ByteArrayType>(|label, _| label.event_id.clone())?;
@@ -110,6 +123,7 @@ impl<W: Write + Send> Parquet<W> {
         group.column::<ByteArrayType>(|label, _| label.device.clone())?;
         group.column::<ByteArrayType>(|label, _| label.boot_id.clone())?;
         group.close()?;
+        self.file = Some(file);
         self.rows.clear();
         self.text_bytes = 0;
         Ok(())

@@ -106,7 +106,8 @@ impl<W: Write> Visitor for Rewriter<W> {
         if header.minor_version > MINOR_VERSION {
             log::warn!("the trace has a newer format than this coretap, and what that adds is left out of the copy");
         }
-        self.framer = Some(Framer::new(self.numbering.0, self.numbering.1));
+        // Gaps add records, which must not run out of numbers.
+        self.framer = Some(Framer::new(self.numbering.0, self.numbering.1.min(u64::MAX / 2)));
         self.latest_ns = header.resume_ns;
         self.outcome.recordings += 1;
         Ok(())

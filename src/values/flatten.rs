@@ -151,6 +151,11 @@ impl<T: Table> Flattener<T> {
         Flattener { table, mode, labels: Vec::new(), pending: Vec::new() }
     }
 
+    #[cfg(feature = "host")]
+    pub fn into_table(self) -> T {
+        self.table
+    }
+
     fn add(&mut self, identity: &Identity, point: Point) {
         self.pending.push((Arc::new(self.table.label(identity)), point));
     }

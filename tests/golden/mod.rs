@@ -160,3 +160,14 @@ pub fn protoc_decode(trace: &Path) -> String {
     assert_eq!(finished.code, Some(0), "{}", finished.stderr);
     finished.stdout
 }
+
+pub fn have_python_module(module: &str) -> bool {
+    let import = std::process::Command::new("python3").args(["-c", &format!("import {module}")]).output();
+    crate::support::have(import.is_ok_and(|import| import.status.success()), &format!("Python's {module}"))
+}
+
+/// The rows after the heading.
+pub fn csv_fields(text: &str) -> Vec<Vec<String>> {
+    let rows = csv::Reader::from_reader(text.as_bytes()).into_records();
+    rows.map(|fields| fields.unwrap().iter().map(str::to_owned).collect()).collect()
+}

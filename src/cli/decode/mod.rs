@@ -72,13 +72,12 @@ fn export(args: &Args, target: &mut Target) -> Result<()> {
             let syntax = if args.format == Format::Csv { Syntax::Csv } else { Syntax::JsonLines };
             let mut rows = Flattener::new(Lines::new(target, syntax), args.values);
             input::read(&args.files, &mut rows)?;
-            rows.table.finish().context("cannot finish the table")
+            rows.into_table().finish().context("cannot finish the table")
         }
         Format::Parquet => {
-            let mut rows =
-                Flattener::new(Parquet::new(target, args.values).context("cannot begin the table")?, args.values);
+            let mut rows = Flattener::new(Parquet::new(target, args.values), args.values);
             input::read(&args.files, &mut rows)?;
-            rows.table.finish().context("cannot finish the table")
+            rows.into_table().finish().context("cannot finish the table")
         }
         Format::Perfetto => input::read(&args.files, &mut Perfetto::new(target, args.values)),
         Format::Folded => {

@@ -1,0 +1,184 @@
+//! Feeds the reader, the join and every exporter traces that are mutated field by field and then sealed again,
+//! so that the faults get past the checksum. `CORETAP_FUZZ_CASES=100000 cargo test --lib fuzz` runs for longer.
+
+use std::io;
+
+use fastrand::Rng;
+use prost::Message;
+use prost::encoding::{WireType, decode_key, decode_varint, encode_key, encode_varint};
+
+use super::folded::Folded;
+use super::parquet::Parquet;
+use super::perfetto::Perfetto;
+use super::repair::repair;
+use super::text::{Lines, Syntax};
+use crate::series::join::{Join, Survey};
+use crate::series::{self, Decoder};
+use crate::trace::frame::Framer;
+use crate::trace::proto::{self, record::Body};
+use crate::values::flatten::{Flattener, Mode};
+use crate::{Reader, Status, Value};
+
+const SEEDS: [&[u8]; 1] = [include_bytes!("../../tests/golden/v1-every-record.ctap")];
+const QUICK_CASES: u64 = 1000;
+const EDGES: [u64; 12] =
+    [0, 1, 2, 7, 255, 4096, 1 << 31, (1 << 32) - 1, (1 << 63) - 1, 1 << 63, u64::MAX - 1, u64::MAX];
+const TEXTS: [&str; 7] = ["", "=1+1", "a,\"b\"\r\n", "\x1b[2J", "\0;🎉\u{202e}", "MEMINFO_MEMFREE", "ns"];
+
+enum Field {
+    Number(u64),
+    Fixed([u8; 4]),
+    Bytes(Vec<u8>),
+}
+
+fn parse(mut bytes: &[u8]) -> Option<Vec<(u32, Field)>> {
+    let mut fields = Vec::new();
+    while !bytes.is_empty() {
+        let (tag, wire_type) = decode_key(&mut bytes).ok()?;
+        let field = match wire_type {
+            WireType::Varint => Field::Number(decode_varint(&mut bytes).ok()?),
+            WireType::ThirtyTwoBit => Field::Fixed(bytes.split_off(..4)?.try_into().ok()?),
+            WireType::LengthDelimited => {
+                let length = decode_varint(&mut bytes).ok()? as usize;
+                Field::Bytes(bytes.split_off(..length)?.to_vec())
+            }
+            _ => return None,
+        };
+        fields.push((tag, field));
+    }
+    Some(fields)
+}
+
+fn encode(fields: &[(u32, Field)]) -> Vec<u8> {
+    let mut out = Vec::new();
+    for (tag, field) in fields {
+        match field {
+            Field::Number(number) => prost::encoding::uint64::encode(*tag, number, &mut out),
+            Field::Bytes(bytes) => prost::encoding::bytes::encode(*tag, bytes, &mut out),
+            Field::Fixed(bytes) => {
+                encode_key(*tag, WireType::ThirtyTwoBit, &mut out);
+                out.extend(bytes);
+            }
+        }
+    }
+    out
+}
+
+fn number(random: &mut Rng, old: u64) -> u64 {
+    [EDGES[random.usize(..EDGES.len())], old.wrapping_add(2), old / 2, old ^ 1 << random.u32(..64)][random.usize(..4)]
+}
+
+/// Changes one thing in a message, a text or a packed list of numbers.
+fn mutate(random: &mut Rng, mut bytes: &[u8]) -> Vec<u8> {
+    if let Some(mut fields) = parse(bytes).filter(|fields| !fields.is_empty()) {
+        let at = random.usize(..fields.len());
+        match (random.u32(..12), &mut fields[at].1) {
+            (0, _) => _ = fields.remove(at),
+            (1, _) => fields.push((random.u32(1..12), Field::Number(number(random, 0)))),
+            (2, _) => return [bytes, &encode(&fields[at..=at])].concat(),
+            (_, Field::Number(old)) => *old = number(random, *old),
+            (_, Field::Fixed(old)) => *old = random.u32(..).to_le_bytes(),
+            (_, Field::Bytes(old)) => *old = mutate(random, old),
+        }
+        return encode(&fields);
+    }
+    if bytes.iter().all(|byte| (b' '..=b'~').contains(byte)) {
+        return TEXTS[random.usize(..TEXTS.len())].into();
+    }
+    let numbers: Vec<u64> = std::iter::from_fn(|| decode_varint(&mut bytes).ok()).collect();
+    let (at, mut out) = (random.usize(..=numbers.len()), Vec::new());
+    for (position, &old) in numbers.iter().enumerate() {
+        encode_varint(if position == at { number(random, old) } else { old }, &mut out);
+    }
+    out
+}
+
+fn hostile_trace(random: &mut Rng) -> Vec<u8> {
+    let mut records = proto::Trace::decode(SEEDS[random.usize(..SEEDS.len())]).unwrap().record;
+    // Without their second copies, a changed header or definition stays changed.
+    records.dedup_by(|a, b| a.body == b.body);
+    for _ in 0..random.usize(1..12) {
+        let (at, other) = (random.usize(..records.len()), random.usize(..records.len()));
+        match random.u32(..24) {
+            0 => records.swap(at, other),
+            1 => records.insert(at, records[other].clone()),
+            2 => records[at].body = None,
+            _ => {
+                let body = proto::Record { body: records[at].body.clone(), ..Default::default() }.encode_to_vec();
+                let changed = proto::Record::decode(&mutate(random, &body)[..]).ok().and_then(|record| record.body);
+                records[at].body = changed.or(records[at].body.take());
+            }
+        }
+    }
+    let mut trace = Vec::new();
+    for (sequence, record) in (0..).zip(records) {
+        let sequence = if random.u32(..100) == 0 { number(random, sequence).min(u64::MAX - 1) } else { sequence };
+        record.body.iter().for_each(|body: &Body| Framer::new(record.recording, sequence).write(body, &mut trace));
+    }
+    if random.u32(..4) == 0 {
+        let at = random.usize(..trace.len());
+        let noise: Vec<u8> = (0..random.usize(..9)).map(|_| random.u8(..)).collect();
+        trace.splice(at..trace.len().min(at + random.usize(..200)), noise);
+    }
+    trace
+}
+
+fn text(trace: &[u8], syntax: Syntax, mode: Mode) -> String {
+    let mut out = Vec::new();
+    let mut rows = Flattener::new(Lines::new(&mut out, syntax), mode);
+    series::read(trace, &mut rows).unwrap();
+    rows.into_table().finish().unwrap();
+    String::from_utf8(out).unwrap()
+}
+
+/// Gives whether the trace was read, and not refused.
+fn exercise(random: &mut Rng, trace: &[u8]) -> bool {
+    let Ok(values) = Reader::new(trace).collect::<Result<Vec<Value>, _>>() else { return false };
+    for value in &values {
+        assert_eq!(value.value.is_some(), matches!(value.status, Status::Ok | Status::Estimated));
+        assert!(value.coverage.is_none_or(|coverage| (0.0..=1.0).contains(&coverage)));
+    }
+
+    let mode = [Mode::Delta, Mode::Raw, Mode::Rate][random.usize(..3)];
+    let (csv, json) = (text(trace, Syntax::Csv, mode), text(trace, Syntax::JsonLines, mode));
+    assert!(!csv.contains('\x1b') && !json.contains('\x1b'));
+    assert_eq!(csv::Reader::from_reader(csv.as_bytes()).records().map(Result::unwrap).count(), values.len());
+    assert_eq!(
+        json.lines().filter(|line| serde_json::from_str::<serde_json::Value>(line).is_ok()).count(),
+        values.len()
+    );
+
+    let mut parquet = Flattener::new(Parquet::new(io::sink(), mode), mode);
+    series::read(trace, &mut parquet).unwrap();
+    parquet.into_table().finish().unwrap();
+    // These may refuse a trace, but never panic.
+    drop(series::read(trace, &mut Perfetto::new(io::sink(), mode)));
+    let mut folded = Folded::new(io::sink(), random.bool().then_some("faults"));
+    drop(series::read(trace, &mut folded).map(|()| folded.finish()));
+    let (mut agent, mut joined) = (Survey::default(), Flattener::new(Lines::new(io::sink(), Syntax::Csv), mode));
+    drop(
+        series::read(trace, &mut agent)
+            .and_then(|()| series::read(trace, &mut Join::new(&mut joined, agent, || Ok(trace)))),
+    );
+
+    let mut repaired = Vec::new();
+    if repair(trace, Decoder::default(), &mut repaired).unwrap().recordings > 0 {
+        let mut reader = Reader::new(&repaired[..]);
+        let measured = |value: &Value| value.status != Status::Gap;
+        assert!(reader.by_ref().map(Result::unwrap).filter(measured).eq(values.into_iter().filter(measured)));
+        assert!(reader.losses().is_empty(), "{:?}", reader.losses());
+    }
+    true
+}
+
+#[test]
+fn no_mutated_trace_breaks_the_reader_or_an_exporter() {
+    let cases = std::env::var("CORETAP_FUZZ_CASES").map_or(QUICK_CASES, |cases| cases.parse().unwrap());
+    let was_read = |&seed: &u64| {
+        let mut random = Rng::with_seed(seed);
+        let trace = hostile_trace(&mut random);
+        std::panic::catch_unwind(move || exercise(&mut random, &trace)).unwrap_or_else(|_| panic!("case {seed} failed"))
+    };
+    let read = (0..cases).filter(was_read).count() as u64;
+    assert!(read > cases / 2, "only {read} of {cases} mutated traces got past the first checks");
+}

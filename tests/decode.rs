@@ -100,7 +100,8 @@ fn json_lines_and_the_rust_reader_give_the_rows_of_the_csv() {
 
 #[test]
 fn names_stay_text_in_a_spreadsheet_and_on_a_terminal() {
-    let names = ["=cmd|'/c calc'!A0", " @SUM(A1)", "-2+3", "a,\"b\"\nc", "\x1b[2J\u{9b}\u{202e}", "nul\0 🎉"];
+    let names =
+        ["=cmd|'/c calc'!A0", " @SUM(A1)", "-2+3", "a,\"b\"\nc", "\x1b[2J\u{9b}\u{202e}", "nul\0 🎉", "a;=1\t+2"];
     let readings = (0..names.len() as u32).map(|name| proto::Reading { name, time_ns: 1, value: -5 }).collect();
     let annotations = proto::Annotations { names: names.map(String::from).into(), readings, ..Default::default() };
     let trace = Writer::new(1, synthetic::header(&[])).record(Body::Annotations(annotations)).end(at(1));
@@ -108,7 +109,7 @@ fn names_stay_text_in_a_spreadsheet_and_on_a_terminal() {
     let rows = parse_rows(&decode(&trace, &[]));
     assert_eq!(
         rows.iter().map(|row| &*row.event).collect::<Vec<_>>(),
-        ["'=cmd|'/c calc'!A0", "' @SUM(A1)", "'-2+3", names[3], "\u{fffd}[2J\u{fffd}\u{fffd}", names[5]]
+        ["'=cmd|'/c calc'!A0", "' @SUM(A1)", "'-2+3", names[3], "\u{fffd}[2J\u{fffd}\u{fffd}", names[5], "a;'=1\t'+2"]
     );
     assert!(rows.iter().all(|row| row.value == Some(-5)));
 
@@ -141,6 +142,40 @@ fn rows_come_out_of_a_live_pipe_before_it_ends() {
     let finished = support::Finished::from(child.wait_with_output().unwrap());
     assert_eq!(finished.code, Some(0));
     assert!(finished.stderr.contains("no end record"), "{finished:?}");
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn ten_times_the_trace_takes_no_more_memory() {
+    for format in ["csv", "jsonl", "perfetto"] {
+        let mut command = coretap(".", &["decode", "-", "--format", format, "-o", "/dev/null"]);
+        let mut child = command.stdin(Stdio::piped()).spawn().unwrap();
+        let mut stdin = child.stdin.take().unwrap();
+        let mut writer = Writer::new(1, synthetic::header(&[(None, "count", "count")]));
+        // Threads come and go. Their long names make the pipe's buffer a small part of what is sent.
+        let mut kib_after = |threads: std::ops::Range<u32>| {
+            for id in threads {
+                let (pid, tid, task_name) = (Some(1), Some(id), format!("{id:1000}"));
+                writer.define(vec![proto::Stream {
+                    pid,
+                    tid,
+                    task_name,
+                    ..stream(id, Source::Perf, &[0], None, false)
+                }]);
+                writer.rows(id, &[&[at(1), 1], &[at(2), 2], &[at(3), 3]]);
+                writer.record(Body::Streams(proto::Streams { defined: Vec::new(), ended: vec![id] }));
+                stdin.write_all(&std::mem::take(&mut writer.bytes)).unwrap();
+            }
+            let status = fs::read_to_string(format!("/proc/{}/status", child.id())).unwrap();
+            let line = status.lines().find_map(|line| line.strip_prefix("RssAnon:")).unwrap();
+            line.trim_end_matches("kB").trim().parse::<u64>().unwrap()
+        };
+        let (short, long) = (kib_after(0..1000), kib_after(1000..10_000));
+        assert!(long < short + 256, "{format}: {short} KiB, then {long} KiB");
+        stdin.write_all(&writer.end(at(3))).unwrap();
+        drop(stdin);
+        assert!(child.wait().unwrap().success());
+    }
 }
 
 #[test]

@@ -67,3 +67,13 @@ fn python_gives_the_values_of_decode(trace: &Path) {
 fn the_python_example_reads_the_golden_traces() {
     GOLDEN.iter().for_each(|name| python_gives_the_values_of_decode(&golden::path(&format!("{name}.ctap"))));
 }
+
+#[test]
+fn protoc_reads_the_golden_traces() {
+    if support::have_program("protoc") {
+        for name in GOLDEN {
+            let text = golden::protoc_decode(&golden::path(&format!("{name}.ctap")));
+            assert!(text.contains("major_version: 1") && text.contains("PERF_SW_PAGE_FAULTS"), "{text}");
+        }
+    }
+}

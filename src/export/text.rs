@@ -110,14 +110,17 @@ fn is_unprintable(character: char) -> bool {
     !matches!(character, ' '..='~') && !printable(character.encode_utf8(&mut [0; 4])).starts_with(character)
 }
 
+fn looks_like_a_formula(cell: &str) -> bool {
+    let cell = cell.trim_start_matches(|c: char| c.is_whitespace() || c == '\0' || c == '"');
+    cell.starts_with(['=', '+', '-', '@', '＝', '＋', '－', '＠'])
+}
+
 fn csv_text(text: &str) -> String {
     let harmless = |c: char| matches!(c, '\n' | '\t' | '\0') || !is_unprintable(c);
-    let mut field: String = text.chars().map(|c| if harmless(c) { c } else { char::REPLACEMENT_CHARACTER }).collect();
-    // A spreadsheet would run it as a formula.
-    if field.trim_start_matches(|c: char| c.is_whitespace() || c == '\0').starts_with(['=', '+', '-', '@']) {
-        field.insert(0, '\'');
-    }
-    // Some spreadsheets also split at semicolons and tabs.
+    let text: String = text.chars().map(|c| if harmless(c) { c } else { char::REPLACEMENT_CHARACTER }).collect();
+    // A spreadsheet that splits at semicolons or tabs sees no quotes here, so a cell may begin after any of these.
+    let cells = text.split_inclusive([';', '\t', '\n']);
+    let field: String = cells.flat_map(|cell| [if looks_like_a_formula(cell) { "'" } else { "" }, cell]).collect();
     if field.contains([',', '"', '\n', ';', '\t']) { format!("\"{}\"", field.replace('"', "\"\"")) } else { field }
 }
 

@@ -12,7 +12,7 @@ const LANES: usize = 256;
 #[derive(Clone, Copy, PartialEq)]
 pub enum Until {
     Time(u64),
-    /// At this series' next row, or else with the recording.
+    /// At this series' next value, or else with the recording.
     RowOf(Track),
 }
 
@@ -43,6 +43,10 @@ impl GapLanes {
             None => self.lanes.push((track, start_ns, until)),
         }
         if let Until::Time(end_ns) = until { packets.end_slice(track, end_ns) } else { Ok(()) }
+    }
+
+    pub fn is_open(&self, series: Track) -> bool {
+        self.lanes.iter().any(|&(.., until)| until == Until::RowOf(series))
     }
 
     /// Ends the open gaps of the series that are `back`.

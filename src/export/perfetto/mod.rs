@@ -10,7 +10,7 @@ use self::gaps::{GapLanes, Until};
 use self::packets::wire::{DebugAnnotation, debug_annotation::Value, track_event::Type};
 use self::packets::{Packets, Track, argument, track_of};
 use crate::catalog::table::{FTRACE_FREQUENCY, NUMBERED_CORES, SYSFS_FREQUENCY};
-use crate::series::{Problem, Row, Series, Stream, Visitor};
+use crate::series::{Problem, Row, Series, Status, Stream, Visitor};
 use crate::trace::proto::{self, Source};
 use crate::units::cpu_list;
 use crate::values::flatten::{Mode, Number};
@@ -47,6 +47,7 @@ pub struct Perfetto<W: Write> {
     series: Vec<Vec<Lane>>,
     gaps: GapLanes,
     latest_ns: u64,
+    told_of_estimates: bool,
 }
 
 impl<W: Write> Perfetto<W> {
@@ -62,6 +63,7 @@ impl<W: Write> Perfetto<W> {
             series: Vec::new(),
             gaps: GapLanes::default(),
             latest_ns: 0,
+            told_of_estimates: false,
         }
     }
 
@@ -98,6 +100,19 @@ impl<W: Write> Perfetto<W> {
             self.packets.counter_track(track, Some(parent), name, &self.mode.unit(&series.unit, series.kind))?;
         }
         Ok(Lane { column, track, native })
+    }
+
+    /// A counter track holds its last value on screen, so a row without one must show among the gaps.
+    fn row_without_values(&mut self, stream: &Stream, row: &Row) -> io::Result<()> {
+        let lanes = &self.series[stream.slot];
+        let Some(first) = lanes.first().filter(|first| !self.gaps.is_open(first.track)) else { return Ok(()) };
+        let (cause, until) = match row.status {
+            Status::NotCounted => ("not counted", Until::RowOf(first.track)),
+            _ => ("a counter went back", Until::Time(row.time_ns.max(row.since_ns))),
+        };
+        let names: Vec<String> = lanes.iter().map(|lane| track_name(stream, &stream.series[lane.column])).collect();
+        let arguments = vec![argument("series", Value::StringValue(names.join(", ")))];
+        self.gaps.add(&mut self.packets, cause, row.since_ns, Some(until), arguments)
     }
 }
 
@@ -160,6 +175,12 @@ impl<W: Write> Visitor for Perfetto<W> {
 
     fn row(&mut self, stream: &Stream, row: &Row) -> io::Result<()> {
         self.latest_ns = self.latest_ns.max(row.time_ns);
+        if row.values.is_empty() {
+            return self.row_without_values(stream, row);
+        }
+        if row.status == Status::Estimated && !std::mem::replace(&mut self.told_of_estimates, true) {
+            log::warn!("some counts are estimates, which a Perfetto track cannot show: the CSV gives their coverage");
+        }
         let lanes = &self.series[stream.slot];
         self.gaps
             .close(&mut self.packets, row.time_ns, |series| lanes.first().is_some_and(|lane| lane.track == series))?;

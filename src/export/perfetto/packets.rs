@@ -36,11 +36,12 @@ pub fn argument(name: impl Into<String>, value: Value) -> DebugAnnotation {
 pub struct Packets<W: Write> {
     out: BufWriter<W>,
     encoded: Vec<u8>,
+    latest_snapshot_ns: Option<u64>,
 }
 
 impl<W: Write> Packets<W> {
     pub fn new(out: W) -> Self {
-        Packets { out: BufWriter::with_capacity(1 << 16, out), encoded: Vec::new() }
+        Packets { out: BufWriter::with_capacity(1 << 16, out), encoded: Vec::new(), latest_snapshot_ns: None }
     }
 
     pub fn flush(&mut self) -> io::Result<()> {
@@ -55,6 +56,11 @@ impl<W: Write> Packets<W> {
     }
 
     pub fn clocks(&mut self, clocks: &proto::Clocks) -> io::Result<()> {
+        // Joined recordings overlap, and Perfetto reports an error for a snapshot that goes back.
+        if Some(clocks.boottime_ns) <= self.latest_snapshot_ns {
+            return Ok(());
+        }
+        self.latest_snapshot_ns = Some(clocks.boottime_ns);
         let clocks = [
             (ClockId::Boottime, clocks.boottime_ns),
             (ClockId::Monotonic, clocks.monotonic_ns),

@@ -125,7 +125,9 @@ impl<'a, V: Visitor, R: Read, F: FnMut() -> io::Result<R>> Join<'a, V, F> {
                 app.boot_id
             ))
         } else if self.agent.names.is_empty() {
-            Err("the agent's trace has no counters of a process: record it with --app or -p".to_owned())
+            Err("the agent's trace has no counters of a process: record it with --app or -p, \
+                 or put the two traces on one timeline with `cat`"
+                .to_owned())
         } else if let Some(pid) = app_pid.filter(|pid| !self.agent.pids.contains(pid)) {
             Err(format!("the app ran as process {pid}, which the agent's trace does not hold"))
         } else {

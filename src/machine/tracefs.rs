@@ -1,0 +1,82 @@
+//! Finds tracefs, and reads and writes its files.
+
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::os::fd::OwnedFd;
+
+use rustix::fs::{self, Access, AtFlags, Mode, OFlags};
+use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, fsconfig_create, fsmount, fsopen};
+
+use super::files::Root;
+
+/// Its top folder, or an instance's.
+pub struct Tracefs(OwnedFd);
+
+impl Tracefs {
+    pub fn find(root: &Root) -> io::Result<Tracefs> {
+        let mounted = |relative: &str| -> io::Result<Tracefs> {
+            let folder = fs::open(root.path(relative), OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
+            fs::accessat(&folder, "events", Access::EXISTS, AtFlags::empty())?;
+            Ok(Tracefs(folder))
+        };
+        mounted("sys/kernel/tracing").or_else(|error| {
+            let private = || if root.is_real() && rustix::process::geteuid().is_root() { Self::mount_privately().ok() } else { None };
+            mounted("sys/kernel/debug/tracing").ok().or_else(private).ok_or(error)
+        })
+    }
+
+    /// A mount that is attached nowhere, and goes with its descriptor.
+    fn mount_privately() -> io::Result<Tracefs> {
+        let context = fsopen("tracefs", FsOpenFlags::FSOPEN_CLOEXEC)?;
+        fsconfig_create(&context)?;
+        Ok(Tracefs(fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::empty())?))
+    }
+
+    pub fn open(&self, relative: &str, flags: OFlags) -> io::Result<File> {
+        Ok(fs::openat(&self.0, relative, flags | OFlags::CLOEXEC, Mode::empty())?.into())
+    }
+
+    pub fn folder(&self, relative: &str) -> io::Result<Tracefs> {
+        Ok(Tracefs(self.open(relative, OFlags::PATH | OFlags::DIRECTORY)?.into()))
+    }
+
+    pub fn text(&self, relative: &str) -> io::Result<String> {
+        let mut text = String::new();
+        self.open(relative, OFlags::RDONLY)?.read_to_string(&mut text)?;
+        Ok(text.trim_end().to_owned())
+    }
+
+    pub fn write(&self, relative: &str, text: &str) -> io::Result<()> {
+        self.open(relative, OFlags::WRONLY)?.write_all(text.as_bytes())
+    }
+
+    pub fn check_writable(&self, relative: &str) -> io::Result<()> {
+        Ok(fs::accessat(&self.0, relative, Access::WRITE_OK, AtFlags::empty())?)
+    }
+
+    pub fn names_in(&self, relative: &str) -> io::Result<Vec<String>> {
+        let entries = fs::Dir::new(self.open(relative, OFlags::RDONLY | OFlags::DIRECTORY)?)?;
+        Ok(entries.filter_map(|entry| Some(entry.ok()?.file_name().to_str().ok()?.to_owned())).collect())
+    }
+
+    pub fn create_folder(&self, relative: &str) -> io::Result<()> {
+        Ok(fs::mkdirat(&self.0, relative, Mode::RWXU)?)
+    }
+
+    pub fn remove_folder(&self, relative: &str) -> io::Result<()> {
+        Ok(fs::unlinkat(&self.0, relative, AtFlags::REMOVEDIR)?)
+    }
+
+    /// The number by which perf knows a tracepoint, whose name may be in any letter case.
+    pub fn tracepoint_id(&self, system: &str, name: &str) -> io::Result<u64> {
+        let spelled = |folder: &str, typed: &str| -> io::Result<String> {
+            let found = self.names_in(folder)?.into_iter().find(|known| known.eq_ignore_ascii_case(typed));
+            Ok(format!("{folder}/{}", found.ok_or(io::ErrorKind::NotFound)?))
+        };
+        // The kernel renamed this one in 5.16.
+        let folio = name.to_ascii_lowercase().replace("writeback_dirty_page", "writeback_dirty_folio");
+        let system = spelled("events", system)?;
+        let folder = spelled(&system, name).or_else(|_| spelled(&system, &folio))?;
+        self.text(&format!("{folder}/id"))?.parse().map_err(|_| io::ErrorKind::InvalidData.into())
+    }
+}

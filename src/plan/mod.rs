@@ -1,0 +1,83 @@
+//! Decides how perf will count: which events can be had where, and in which groups.
+
+mod findings;
+mod hardware;
+mod offers;
+mod pack;
+mod refusals;
+mod software;
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+pub use findings::{Findings, Refused, Wanted};
+pub use hardware::{plan_hardware, plan_passes};
+pub use refusals::unreadable;
+pub use software::{Fallback, plan_software};
+
+use crate::kernel::group::Member;
+use crate::kernel::{Counter, Kernel, Place};
+use crate::machine::Machine;
+use crate::machine::processes::Targets;
+use crate::request::{Request, Scope};
+
+/// All that sources are planned and opened from.
+#[derive(Clone)]
+pub struct Context {
+    pub kernel: Arc<dyn Kernel>,
+    pub machine: Machine,
+    pub request: Arc<Request>,
+    targets: Arc<Mutex<Targets>>,
+    /// Only find out; claim nothing that others could notice.
+    pub dry: bool,
+}
+
+impl Context {
+    pub fn new(kernel: Arc<dyn Kernel>, request: Request, dry: bool) -> Context {
+        let machine = Machine::discover(&request.root);
+        let targets = Arc::new(Mutex::new(Targets::new(&machine.root, &request.scope)));
+        Context { kernel, machine, request: Arc::new(request), targets, dry }
+    }
+
+    pub fn targets(&self) -> MutexGuard<'_, Targets> {
+        self.targets.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn is_system_wide(&self) -> bool {
+        self.request.scope == Scope::System
+    }
+
+    /// Where to try an event so that the kernel judges it as it will the real one.
+    fn trial_place(&self, cpu: Option<u32>) -> Place {
+        match self.request.scope {
+            Scope::System => match cpu.or(self.machine.online.first().copied()) {
+                // The kernel says what an offline CPU could count only for a task.
+                Some(cpu) if self.machine.online.contains(&cpu) => Place { task: None, cpu: Some(cpu) },
+                cpu => Place { task: Some(0), cpu },
+            },
+            Scope::Process(pid) => Place { task: Some(self.targets().live_thread_of(pid)), cpu },
+            _ => Place { task: Some(0), cpu },
+        }
+    }
+}
+
+/// CPUs that count the same events in the same groups.
+#[derive(Clone, Debug, Default)]
+pub struct Domain {
+    /// Empty for software events, and where PMUs are hidden.
+    pub pmu: String,
+    pub cpus: Vec<u32>,
+    /// Its counters are few, so a group may be kept waiting.
+    pub scheduled: bool,
+    /// A task's groups must be opened on each CPU, as no code names this PMU alone.
+    pub only_by_cpu: bool,
+    /// We let one group run at a time. Otherwise the kernel runs as many as fit, and rotates the rest.
+    pub takes_turns: bool,
+    pub groups: Vec<Vec<Member>>,
+}
+
+#[derive(Default)]
+pub struct CounterPlan {
+    pub domains: Vec<Domain>,
+    /// Trial events, kept until the real ones are open: the kernel patches its own code for the first and the last.
+    pub trials: Vec<Box<dyn Counter>>,
+}

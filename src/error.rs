@@ -1,7 +1,7 @@
 //! The library's one error.
 
 /// Why a request, a recording or a read failed. Its text names the cause and, where there is one, the remedy.
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 #[error("{message}")]
 pub struct Error {
     message: String,

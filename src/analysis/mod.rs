@@ -1,1 +1,76 @@
-//! Rows to totals, metrics and comparisons.
+//! From a trace's rows to figures. Nothing here prints.
+//!
+//! `binner` adds each value to a cell of a window of time, `figures` sums cells and derives metrics from them,
+//! and `summary`, `intervals` and `timeline` choose the windows.
+
+pub mod binner;
+mod cell;
+pub mod comparison;
+mod derive;
+pub mod facts;
+pub mod figures;
+pub mod groups;
+mod histogram;
+pub mod intervals;
+mod keys;
+pub mod sections;
+pub mod spread;
+pub mod summary;
+pub mod timeline;
+mod windows;
+
+use std::io;
+use std::ops::Range;
+
+use crate::catalog::metrics::Metric;
+use crate::series::{Problem, Row, Stream, Visitor};
+use crate::trace::proto;
+
+/// What the user wants to know of a trace.
+#[derive(Clone, Debug)]
+pub struct Query {
+    pub by: Option<groups::By>,
+    /// Nanoseconds from the start of each run.
+    pub range: Range<u64>,
+    /// Beside those stored in the trace.
+    pub metrics: Vec<Metric>,
+}
+
+impl Default for Query {
+    fn default() -> Self {
+        Query { by: None, range: 0..u64::MAX, metrics: Vec::new() }
+    }
+}
+
+/// A pair shows one pass over a trace to both its visitors, and an absent visitor does nothing.
+macro_rules! forward {
+    ($($method:ident($($argument:ident: $type:ty),*);)*) => {
+        impl<A: Visitor, B: Visitor> Visitor for (A, B) {
+            $(#[inline]
+            fn $method(&mut self, $($argument: $type),*) -> io::Result<()> {
+                self.0.$method($($argument),*)?;
+                self.1.$method($($argument),*)
+            })*
+        }
+
+        impl<V: Visitor> Visitor for Option<V> {
+            $(#[inline]
+            fn $method(&mut self, $($argument: $type),*) -> io::Result<()> {
+                self.as_mut().map_or(Ok(()), |visitor| visitor.$method($($argument),*))
+            })*
+        }
+    };
+}
+
+forward! {
+    begin(header: &proto::Header);
+    begin_stream(stream: &Stream);
+    row(stream: &Stream, row: &Row);
+    end_stream(stream: &Stream);
+    gap(gap: &proto::Gap, streams: &[&Stream]);
+    annotations(header: &proto::Header, annotations: &proto::Annotations);
+    status(status: &proto::Status);
+    end(header: &proto::Header, end: Option<&proto::End>);
+    problem(problem: &Problem);
+    record_done();
+}

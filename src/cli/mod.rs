@@ -32,6 +32,8 @@ pub mod report;
 #[cfg(feature = "host")]
 pub mod stat;
 #[cfg(feature = "host")]
+pub mod tap;
+#[cfg(feature = "host")]
 pub mod verify;
 
 use std::process::ExitCode;

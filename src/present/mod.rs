@@ -1,1 +1,15 @@
-//! Results for people: tables, HTML and the live dashboard.
+//! Figures as people and scripts read them. Nothing here opens a file or knows a flag.
+//!
+//! `tables`, `findings` and `charts` say what is shown; `text`, `json`, `perf`, `html` and `dashboard` say how.
+
+pub mod comparison;
+pub mod findings;
+mod grid;
+pub mod html;
+pub mod json;
+mod numbers;
+pub mod perf;
+mod tables;
+pub mod text;
+
+pub use grid::Colours;

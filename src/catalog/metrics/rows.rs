@@ -22,13 +22,25 @@ pub struct Row {
     /// Strictly above these the value is red, magenta and yellow.
     pub alarms: &'static [f64],
     pub good_above: Option<f64>,
+    /// Which way `compare` takes for a regression.
+    pub higher_is_better: bool,
     pub needs: Needs,
     /// An event without which, as their group's leader, the kernel refuses the operands.
     pub leader: Option<&'static str>,
 }
 
 const fn row(name: &'static str, formula: &'static str, label: &'static str) -> Row {
-    Row { name, formula, label, family: None, alarms: &[], good_above: None, needs: Needs::Nothing, leader: None }
+    Row {
+        name,
+        formula,
+        label,
+        family: None,
+        alarms: &[],
+        good_above: None,
+        higher_is_better: false,
+        needs: Needs::Nothing,
+        leader: None,
+    }
 }
 
 const fn misses(name: &'static str, formula: &'static str, label: &'static str) -> Row {
@@ -50,7 +62,14 @@ const fn transaction(name: &'static str, formula: &'static str, label: &'static 
 const TOPDOWN: Row = Row { family: Some("topdown"), ..row("", "", "") };
 
 const fn retiring(formula: &'static str) -> Row {
-    Row { name: "retiring_pct", formula, label: "% retiring", good_above: Some(70.0), ..TOPDOWN }
+    Row {
+        name: "retiring_pct",
+        formula,
+        label: "% retiring",
+        good_above: Some(70.0),
+        higher_is_better: true,
+        ..TOPDOWN
+    }
 }
 
 const fn bad_speculation(formula: &'static str) -> Row {
@@ -80,7 +99,7 @@ macro_rules! share_of_slots {
 }
 
 pub static ROWS: &[Row] = &[
-    row("ipc", "instructions / cycles", "insn per cycle"),
+    Row { higher_is_better: true, ..row("ipc", "instructions / cycles", "insn per cycle") },
     misses("cache_miss_pct", "100 * cache-misses / cache-references", "% of all cache refs"),
     misses("branch_miss_pct", "100 * branch-misses / branches", "% of all branches"),
     misses("l1d_miss_pct", "100 * L1-dcache-load-misses / L1-dcache-loads", "% of all L1-dcache accesses"),
@@ -137,7 +156,7 @@ pub static ROWS: &[Row] = &[
         needs: Needs::FreezeOnSmi,
         ..row("smi_cycles_pct", "100 * min(msr/smi/, 1) * max(0, msr/aperf/ - cycles) / msr/aperf/", "% SMI cycles")
     },
-    row("ghz", "cycles / task-clock", "GHz"),
+    Row { higher_is_better: true, ..row("ghz", "cycles / task-clock", "GHz") },
     Row { needs: Needs::Target, ..row("cpus_utilized", "task-clock / elapsed", "CPUs utilized") },
     Row { needs: Needs::WholeSystem, ..row("cpus_utilized", "busy / elapsed", "CPUs utilized") },
 ];

@@ -1,0 +1,316 @@
+//! Follows a recording's streams, and adds each value to its window. Nothing is hashed or allocated for a row.
+
+use std::collections::HashMap;
+use std::io;
+use std::ops::Range;
+
+use super::cell::{Count, Reading};
+use super::facts::Clock;
+use super::keys::{Key, Keys};
+use super::windows::{Amount, Slicing, Window, Windows};
+use super::{Query, groups::By};
+use crate::catalog::Probe;
+use crate::series::{Row, Status, Stream, Visitor};
+use crate::trace::proto::{self, event::Kind, gap::Cause};
+
+/// An app may invent any number of names.
+pub const MOST_APP_COUNTERS: usize = 1000;
+/// How long after the periodic rows of the same time a row that reports a change may arrive.
+const CHANGE_DELAY_NS: u64 = 500_000_000;
+/// How long windows stay open for a counter that is waiting its turn on the hardware.
+const TURN_WAIT_NS: u64 = 2_000_000_000;
+
+#[derive(Clone, Default)]
+struct Layout {
+    /// Column and key.
+    counters: Vec<(usize, usize)>,
+    gauges: Vec<Gauge>,
+    period_ns: u64,
+    /// When the gauges' readings were taken, and up to when they have been added.
+    held: Option<(u64, u64)>,
+    /// The times of the latest row, and of the latest with values.
+    row_ns: Option<u64>,
+    valued_ns: u64,
+    /// What the counters have missed since then.
+    uncounted_ns: u64,
+    /// When the device last woke from suspend.
+    awake_ns: u64,
+}
+
+#[derive(Clone, Copy)]
+struct Gauge {
+    column: usize,
+    key: usize,
+    /// For a frequency cap, the hardware's maximum.
+    ceiling: i64,
+    reading: Reading,
+}
+
+impl Layout {
+    /// Adds the readings' time up to `time`. A periodic reading with no timely successor stands for one period.
+    fn hold_until(&mut self, time: u64, windows: &mut Windows) {
+        let Some((taken, added)) = self.held else { return };
+        let stale = self.period_ns > 0 && time.saturating_sub(taken) > self.period_ns.saturating_mul(2);
+        let until = if stale { taken.saturating_add(self.period_ns) } else { time };
+        if until > added {
+            self.gauges.iter().for_each(|gauge| windows.add(gauge.key, added..until, Amount::Reading(gauge.reading)));
+            self.held = Some((taken, until));
+        }
+    }
+
+    /// Even a reading that lasted no time belongs to the minimum and maximum.
+    fn release(&mut self, time: u64, windows: &mut Windows) {
+        self.hold_until(time, windows);
+        if let Some((taken, _)) = self.held.take().filter(|(taken, added)| taken == added) {
+            let span = taken.saturating_sub(1)..taken.max(1);
+            self.gauges.iter().for_each(|gauge| windows.add(gauge.key, span.clone(), Amount::Reading(gauge.reading)));
+        }
+    }
+
+    fn read(&mut self, time: u64, values: &[i64], windows: &mut Windows) {
+        let time = self.held.map_or(time, |(_, added)| added.max(time));
+        self.release(time, windows);
+        for Gauge { column, ceiling, reading, .. } in &mut self.gauges {
+            (reading.value, reading.lowered) = (values[*column], values[*column] < *ceiling);
+        }
+        self.held = Some((time, time));
+    }
+
+    /// Says the same of every counter.
+    fn note(&self, span: Range<u64>, count: Count, windows: &mut Windows) {
+        self.counters.iter().for_each(|&(_, key)| windows.add(key, not_empty(span.clone()), Amount::Count(count)));
+    }
+}
+
+fn not_empty(span: Range<u64>) -> Range<u64> {
+    span.start.min(span.end.max(1) - 1)..span.end.max(1)
+}
+
+pub struct Binner {
+    pub keys: Keys,
+    pub clock: Clock,
+    pub windows: Windows,
+    range: Range<u64>,
+    by_thread: bool,
+    /// By slot.
+    layouts: Vec<Option<Layout>>,
+    /// Streams that ended in this record: with the recording, if its end follows.
+    ended: Vec<Layout>,
+    app_counters: HashMap<String, Layout>,
+    pub app_counters_left_out: bool,
+    max_hz: HashMap<u32, u64>,
+    pass: u32,
+    /// The pass that gives each name's total.
+    first_passes: HashMap<usize, u32>,
+}
+
+impl Binner {
+    pub fn new(slicing: Slicing, query: &Query) -> Binner {
+        Binner {
+            keys: Keys::default(),
+            clock: Clock::default(),
+            windows: Windows::new(slicing, query.range.clone()),
+            range: query.range.clone(),
+            by_thread: query.by == Some(By::Thread),
+            layouts: Vec::new(),
+            ended: Vec::new(),
+            app_counters: HashMap::new(),
+            app_counters_left_out: false,
+            max_hz: HashMap::new(),
+            pass: 0,
+            first_passes: HashMap::new(),
+        }
+    }
+
+    /// Gives the windows so far, and starts again with none.
+    pub fn take_windows(&mut self, slicing: Slicing) -> Vec<Window> {
+        std::mem::replace(&mut self.windows, Windows::new(slicing, self.range.clone())).finish(self.clock.now_ns)
+    }
+
+    /// Gives the time before which no stream has anything more to add, or has been silent past `patience_ns`.
+    pub fn settle(&mut self, patience_ns: u64) -> u64 {
+        let now = self.clock.now_ns;
+        let progress = |layout: &Layout| match layout.row_ns {
+            _ if layout.period_ns == 0 && layout.counters.is_empty() => now.saturating_sub(CHANGE_DELAY_NS),
+            Some(row_ns) => layout.valued_ns.max(row_ns.saturating_sub(TURN_WAIT_NS)),
+            None => 0,
+        };
+        let progress =
+            |layout: &Layout| progress(layout).max(now.saturating_sub(patience_ns.saturating_add(layout.period_ns)));
+        let open = self.layouts.iter().flatten().chain(self.app_counters.values());
+        let settled = open.map(progress).min().unwrap_or(now.saturating_sub(CHANGE_DELAY_NS));
+        for layout in self.layouts.iter_mut().flatten().chain(self.app_counters.values_mut()) {
+            if layout.period_ns == 0 {
+                layout.hold_until(settled, &mut self.windows);
+            }
+        }
+        settled
+    }
+
+    /// The open windows as they would be if the recording ended now.
+    pub fn preview(&self) -> Vec<Window> {
+        let mut windows = self.windows.clone();
+        for layout in self.layouts.iter().flatten().chain(self.app_counters.values()) {
+            if layout.held.is_some() {
+                layout.clone().release(self.clock.now_ns, &mut windows);
+            }
+        }
+        windows.finish(self.clock.now_ns)
+    }
+
+    fn release_ended(&mut self) {
+        for mut layout in self.ended.drain(..) {
+            layout.release(self.clock.now_ns, &mut self.windows);
+        }
+    }
+
+    fn take_reading(&mut self, name: &str, time: u64, value: i64) {
+        if !self.app_counters.contains_key(name) {
+            if self.app_counters.len() == MOST_APP_COUNTERS {
+                self.app_counters_left_out = true;
+                return;
+            }
+            let key = Key { name: self.keys.name(name, "", Kind::Gauge, None), ..Key::default() };
+            let reading = Reading { value, lowered: false, stepped: false };
+            let gauges = vec![Gauge { column: 0, key: self.keys.key(key), ceiling: i64::MIN, reading }];
+            self.app_counters.insert(name.to_owned(), Layout { gauges, ..Layout::default() });
+        }
+        if let Some(layout) = self.app_counters.get_mut(name) {
+            layout.read(time, &[value], &mut self.windows);
+        }
+    }
+}
+
+impl Visitor for Binner {
+    fn begin(&mut self, header: &proto::Header) -> io::Result<()> {
+        self.clock.begin(header);
+        self.pass = header.run.map_or(0, |run| run.pass);
+        self.max_hz =
+            header.machine.iter().flat_map(|machine| &machine.cpus).map(|cpu| (cpu.number, cpu.max_hz)).collect();
+        // Names are numbered, and so shown, in the order in which they were asked for.
+        header.events.iter().for_each(|event| _ = self.keys.event(event));
+        Ok(())
+    }
+
+    fn begin_stream(&mut self, stream: &Stream) -> io::Result<()> {
+        let number =
+            |series: &crate::series::Series| self.keys.name(&series.name, &series.unit, series.kind, series.event_id);
+        let names: Vec<usize> = stream.series.iter().map(number).collect();
+        let bundle = self.keys.bundle(self.pass, names.clone());
+        let mut layout = Layout { period_ns: stream.period_ns, ..Layout::default() };
+        for (column, (series, name)) in stream.series.iter().zip(names).enumerate() {
+            let tid = stream.tid.filter(|_| self.by_thread);
+            let key = Key { name, cpu: series.cpu, pmu: stream.pmu.clone(), tid, ..Key::default() };
+            if series.kind == Kind::Counter {
+                let copy = series.operand_copy || *self.first_passes.entry(name).or_insert(self.pass) != self.pass;
+                layout.counters.push((column, self.keys.key(Key { bundle, copy, ..key })));
+                continue;
+            }
+            let name = &self.keys.names[name];
+            let max_hz = series.cpu.and_then(|cpu| self.max_hz.get(&cpu));
+            let ceiling =
+                max_hz.filter(|_| name.probe() == Some(&Probe::FrequencyCap)).map_or(i64::MIN, |&hz| hz as i64);
+            let stepped = name.is_frequency() && self.windows.slicing == Slicing::Whole;
+            let reading = Reading { value: 0, lowered: false, stepped };
+            layout.gauges.push(Gauge { column, key: self.keys.key(key), ceiling, reading });
+        }
+        if let Some(tid) = stream.tid.filter(|_| self.by_thread) {
+            self.keys.thread_names.insert(tid, stream.task_name.clone());
+        }
+        self.windows.keys = self.keys.keys.len();
+        self.layouts.resize(self.layouts.len().max(stream.slot + 1), None);
+        self.layouts[stream.slot] = Some(layout);
+        Ok(())
+    }
+
+    fn row(&mut self, stream: &Stream, row: &Row) -> io::Result<()> {
+        let Some(layout) = &mut self.layouts[stream.slot] else { return Ok(()) };
+        let (time, since) = (self.clock.advance(row.time_ns), self.clock.relative(row.since_ns));
+        let previous = layout.row_ns.replace(time).unwrap_or(since);
+        let Row { running_ns, missed_ns, .. } = *row;
+        match row.status {
+            Status::NotCounted => {
+                layout.uncounted_ns = layout.uncounted_ns.saturating_add(missed_ns);
+                layout.note(previous..time, Count { missed_ns, ..Count::default() }, &mut self.windows);
+                return Ok(());
+            }
+            Status::Gap => layout.note(since..time, Count { lost: true, ..Count::default() }, &mut self.windows),
+            Status::Ok | Status::Estimated => {
+                // Nothing was counted while the device slept.
+                let span = not_empty(since.max(layout.awake_ns.min(time.saturating_sub(layout.period_ns)))..time);
+                if !layout.counters.is_empty() && !self.clock.continues {
+                    // Counts that the kernel kept from power-on reach back before the recording.
+                    self.clock.start_ns = self.clock.start_ns.min(span.start);
+                }
+                for &(column, key) in &layout.counters {
+                    let count =
+                        Count { sum: row.values[column], running_ns, missed_ns, has_value: true, ..Count::default() };
+                    self.windows.add(key, span.clone(), Amount::Count(count));
+                }
+                if !layout.gauges.is_empty() {
+                    layout.read(time, row.values, &mut self.windows);
+                }
+            }
+        }
+        (layout.valued_ns, layout.uncounted_ns) = (time, 0);
+        Ok(())
+    }
+
+    fn end_stream(&mut self, stream: &Stream) -> io::Result<()> {
+        let Some(layout) = self.layouts[stream.slot].take() else { return Ok(()) };
+        if let (Some(row_ns), uncounted_ns @ 1..) = (layout.row_ns, layout.uncounted_ns) {
+            layout.note(layout.valued_ns..row_ns, Count { uncounted_ns, ..Count::default() }, &mut self.windows);
+        }
+        if let Some(tid) = stream.tid.filter(|_| self.by_thread) {
+            self.keys.thread_names.insert(tid, stream.task_name.clone());
+        }
+        self.ended.push(layout);
+        Ok(())
+    }
+
+    fn gap(&mut self, gap: &proto::Gap, streams: &[&Stream]) -> io::Result<()> {
+        let start = self.clock.relative(gap.start_ns);
+        let end = gap.end_ns.map_or(start, |end_ns| self.clock.relative(end_ns));
+        if gap.cause() == Cause::Suspend {
+            self.layouts.iter_mut().flatten().for_each(|layout| layout.awake_ns = end);
+        }
+        for stream in streams {
+            let Some(layout) = &mut self.layouts[stream.slot] else { continue };
+            layout.release(start, &mut self.windows);
+            // A CPU that is offline has nothing to count.
+            if !gap.totals_kept && gap.cause() != Cause::CpuOffline {
+                layout.note(start..end, Count { lost: true, ..Count::default() }, &mut self.windows);
+            }
+        }
+        Ok(())
+    }
+
+    fn annotations(&mut self, _: &proto::Header, annotations: &proto::Annotations) -> io::Result<()> {
+        self.clock.advance_over(annotations);
+        for reading in &annotations.readings {
+            self.take_reading(
+                &annotations.names[reading.name as usize],
+                self.clock.relative(reading.time_ns),
+                reading.value,
+            );
+        }
+        Ok(())
+    }
+
+    fn status(&mut self, status: &proto::Status) -> io::Result<()> {
+        self.clock.advance(status.clocks.map_or(0, |clocks| clocks.boottime_ns));
+        Ok(())
+    }
+
+    fn end(&mut self, _: &proto::Header, end: Option<&proto::End>) -> io::Result<()> {
+        self.clock.advance(end.map_or(0, |end| end.time_ns));
+        self.ended.extend(self.app_counters.drain().map(|(_, layout)| layout));
+        self.release_ended();
+        Ok(())
+    }
+
+    fn record_done(&mut self) -> io::Result<()> {
+        self.release_ended();
+        Ok(())
+    }
+}

@@ -1,0 +1,151 @@
+//! What one series came to over one window of time.
+
+use super::histogram::Histogram;
+
+#[derive(Clone, Debug, Default)]
+pub enum Cell {
+    #[default]
+    Empty,
+    Count(Count),
+    Level(Level),
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Count {
+    pub sum: i64,
+    pub running_ns: u64,
+    pub missed_ns: u64,
+    /// The part of `missed_ns` that no scaled value makes up for.
+    pub uncounted_ns: u64,
+    pub has_value: bool,
+    /// Counts were lost.
+    pub lost: bool,
+}
+
+impl Count {
+    pub fn merge(&mut self, other: &Count) {
+        self.sum = self.sum.saturating_add(other.sum);
+        self.running_ns = self.running_ns.saturating_add(other.running_ns);
+        self.missed_ns = self.missed_ns.saturating_add(other.missed_ns);
+        self.uncounted_ns = self.uncounted_ns.saturating_add(other.uncounted_ns);
+        self.has_value |= other.has_value;
+        self.lost |= other.lost;
+    }
+
+    pub fn total<'a>(counts: impl IntoIterator<Item = &'a Count>) -> Count {
+        let mut total = Count::default();
+        counts.into_iter().for_each(|count| total.merge(count));
+        total
+    }
+
+    /// The true zeros of clusters that a task never visited do not make up for a counter that never ran.
+    pub fn is_counted(&self) -> bool {
+        self.has_value && (self.running_ns > 0 || self.missed_ns == 0)
+    }
+
+    /// How long hardware counters should have run.
+    pub fn due_ns(&self) -> u64 {
+        self.running_ns.saturating_add(self.missed_ns)
+    }
+
+    pub fn coverage(&self) -> f64 {
+        if self.missed_ns == 0 { 1.0 } else { self.running_ns as f64 / self.due_ns() as f64 }
+    }
+
+    /// The share that falls from `from` to `to` of a row of this length. Neighbouring shares add up exactly.
+    pub fn part(&self, from: u64, to: u64, length: u64) -> Count {
+        let until = |whole: u64, at: u64| (u128::from(whole) * u128::from(at) / u128::from(length)) as u64;
+        let share = |whole: u64| until(whole, to) - until(whole, from);
+        Count {
+            sum: share(self.sum.max(0) as u64) as i64,
+            running_ns: share(self.running_ns),
+            missed_ns: share(self.missed_ns),
+            uncounted_ns: share(self.uncounted_ns),
+            ..*self
+        }
+    }
+}
+
+/// A gauge's reading, to be held for a time.
+#[derive(Clone, Copy, Debug)]
+pub struct Reading {
+    pub value: i64,
+    /// It is a frequency cap below the hardware's maximum.
+    pub lowered: bool,
+    /// The time at each value is wanted.
+    pub stepped: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct Level {
+    pub min: i64,
+    pub max: i64,
+    pub first: i64,
+    pub last: i64,
+    pub held_ns: u64,
+    pub lowered_ns: u64,
+    pub steps: Histogram<48>,
+    /// Of the distance from `first`, so that a steady gauge has an exact mean.
+    integral: f64,
+}
+
+impl Level {
+    pub fn mean(&self) -> f64 {
+        self.first as f64 + self.integral / self.held_ns as f64
+    }
+
+    pub fn merge(&mut self, later: &Level) {
+        self.min = self.min.min(later.min);
+        self.max = self.max.max(later.max);
+        self.last = later.last;
+        self.integral += later.integral + (later.first as f64 - self.first as f64) * later.held_ns as f64;
+        self.held_ns = self.held_ns.saturating_add(later.held_ns);
+        self.lowered_ns = self.lowered_ns.saturating_add(later.lowered_ns);
+        self.steps.merge(&later.steps);
+    }
+}
+
+impl Cell {
+    #[inline]
+    pub fn count(&mut self, count: &Count) {
+        match self {
+            Cell::Count(ours) => ours.merge(count),
+            _ => *self = Cell::Count(*count),
+        }
+    }
+
+    #[inline]
+    pub fn hold(&mut self, Reading { value, lowered, stepped }: Reading, ns: u64) {
+        if !matches!(self, Cell::Level(_)) {
+            let (min, max, first, last, steps) = (value, value, value, value, Histogram::default());
+            *self = Cell::Level(Level { min, max, first, last, held_ns: 0, lowered_ns: 0, steps, integral: 0.0 });
+        }
+        let Cell::Level(level) = self else { return };
+        (level.min, level.max, level.last) = (level.min.min(value), level.max.max(value), value);
+        level.integral += value.saturating_sub(level.first) as f64 * ns as f64;
+        level.held_ns = level.held_ns.saturating_add(ns);
+        if lowered {
+            level.lowered_ns = level.lowered_ns.saturating_add(ns);
+        }
+        if stepped {
+            level.steps.add(value.max(0) as u64, ns);
+        }
+    }
+
+    pub fn merge(&mut self, later: &Cell) {
+        match (&mut *self, later) {
+            (_, Cell::Empty) => {}
+            (Cell::Level(ours), Cell::Level(theirs)) => ours.merge(theirs),
+            (_, Cell::Count(theirs)) => self.count(theirs),
+            _ => *self = later.clone(),
+        }
+    }
+
+    pub fn as_count(&self) -> Option<&Count> {
+        if let Cell::Count(count) = self { Some(count) } else { None }
+    }
+
+    pub fn as_level(&self) -> Option<&Level> {
+        if let Cell::Level(level) = self { Some(level) } else { None }
+    }
+}

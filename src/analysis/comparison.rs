@@ -1,0 +1,177 @@
+//! Two summaries side by side: what changed, how surely, and what else differed between them.
+
+use super::facts::Name;
+use super::figures::{Figures, Gauge};
+use super::groups::Group;
+use super::spread::Spread;
+use super::summary::Summary;
+use crate::catalog::{Probe, parse_event};
+
+/// A mean frequency that moved by more than this explains a change by itself.
+const FREQUENCY_SHIFT_PCT: f64 = 5.0;
+/// So does this much of the work moving to or from a cluster.
+const PLACEMENT_SHIFT_PCT: f64 = 10.0;
+/// A cap is often lowered for a moment with no effect.
+const THROTTLED_PCT: f64 = 1.0;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Kind {
+    Elapsed,
+    Counter,
+    Metric,
+    Gauge,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Side {
+    pub value: f64,
+    pub spread: Option<Spread>,
+    /// Below 1, the value is an estimate.
+    pub coverage: f64,
+}
+
+#[derive(Clone, Debug)]
+pub struct Change {
+    pub name: Name,
+    pub kind: Kind,
+    pub higher_is_better: bool,
+    pub base: Option<Side>,
+    pub new: Option<Side>,
+}
+
+impl Change {
+    /// Infinite where the base is zero and the new value is not.
+    pub fn pct(&self) -> Option<f64> {
+        let (base, new) = (self.base?.value, self.new?.value);
+        Some(if base == new { 0.0 } else { 100.0 * (new - base) / base.abs() })
+    }
+
+    fn margin(&self) -> Option<f64> {
+        Some(self.base?.spread?.margin_of_difference(&self.new?.spread?))
+    }
+
+    /// Half the width of the 95% confidence interval, in percent of the base. It needs repeats on both sides.
+    pub fn margin_pct(&self) -> Option<f64> {
+        Some(100.0 * self.margin()? / self.base?.value.abs()).filter(|pct| pct.is_finite())
+    }
+
+    /// Whether the confidence interval leaves out zero.
+    pub fn is_beyond_noise(&self) -> Option<bool> {
+        Some((self.new?.value - self.base?.value).abs() > self.margin()?)
+    }
+}
+
+/// A reason to doubt that the code made the difference. Pairs are base, then new.
+#[derive(Debug)]
+pub enum Caution {
+    OtherDevice,
+    OtherScope,
+    Throttled { side: usize, cpus: String, pct: f64 },
+    OtherFrequency { cpus: String, hz: [f64; 2] },
+    OtherClusters { cpus: String, pct: [f64; 2] },
+    Incomplete { side: usize },
+    CommandFailed { side: usize },
+}
+
+pub struct Comparison {
+    pub changes: Vec<Change>,
+    pub cautions: Vec<Caution>,
+}
+
+impl Comparison {
+    pub fn of(sides: [&Summary; 2]) -> Comparison {
+        let mut changes: Vec<Change> = Vec::new();
+        for (side, summary) in sides.into_iter().enumerate() {
+            let known = changes.len();
+            for (name, kind, higher_is_better, value) in figures_of(summary) {
+                let same = |change: &&mut Change| change.kind == kind && change.name.text == name.text;
+                match changes[..known].iter_mut().find(same) {
+                    Some(change) => change.new = Some(value),
+                    None => {
+                        let (base, new) = if side == 0 { (Some(value), None) } else { (None, Some(value)) };
+                        changes.push(Change { name, kind, higher_is_better, base, new });
+                    }
+                }
+            }
+        }
+        changes.sort_by_key(|change| change.kind as u8);
+        Comparison { changes, cautions: cautions(sides) }
+    }
+
+    /// Finds a figure by any of its names. `cycles` finds `cycles:u` where that is all there is.
+    pub fn find(&self, typed: &str) -> Option<&Change> {
+        let event = parse_event(typed).ok();
+        let is_named = |typed: &str, change: &Change| {
+            [&change.name.text, &change.name.label()].iter().any(|name| name.eq_ignore_ascii_case(typed))
+        };
+        let names = [Some(typed.to_owned()), event.map(|event| event.name())].into_iter().flatten();
+        let in_user_mode = names.clone().map(|name| name + ":u");
+        names.chain(in_user_mode).find_map(|name| self.changes.iter().find(|change| is_named(&name, change)))
+    }
+}
+
+fn figures_of(summary: &Summary) -> Vec<(Name, Kind, bool, Side)> {
+    let Figures { elapsed_ns, counters, metrics, gauges, .. } = &summary.total;
+    let own = |text: &str, unit: &str| Name { text: text.to_owned(), unit: unit.to_owned(), event: None, part: None };
+    let elapsed = Side { value: *elapsed_ns, spread: summary.elapsed_spread, coverage: 1.0 };
+    let mut figures = vec![(own("elapsed", "ns"), Kind::Elapsed, false, elapsed)];
+    figures.extend(counters.iter().filter_map(|counter| {
+        let side = Side { value: counter.value()?, spread: counter.spread, coverage: counter.coverage };
+        Some((counter.name.clone(), Kind::Counter, false, side))
+    }));
+    figures.extend(metrics.iter().map(|metric| {
+        // A ratio of user mode alone is not the other side's ratio of both modes.
+        let name = own(&format!("{}{}", metric.name, if metric.user_only { ":u" } else { "" }), "");
+        let side = Side { value: metric.value, spread: metric.spread, coverage: metric.coverage };
+        (name, Kind::Metric, metric.row.is_some_and(|row| row.higher_is_better), side)
+    }));
+    figures.extend(gauges.iter().map(|Gauge { name, mean, spread, .. }| {
+        let is_spare = |field| matches!(field, "MemAvailable" | "MemFree" | "SwapFree" | "CmaFree");
+        let higher_is_better =
+            name.unit == "Hz" || matches!(name.probe(), Some(&Probe::Meminfo(field)) if is_spare(field));
+        (name.clone(), Kind::Gauge, higher_is_better, Side { value: *mean, spread: *spread, coverage: 1.0 })
+    }));
+    figures
+}
+
+fn cautions(sides: [&Summary; 2]) -> Vec<Caution> {
+    let [base, new] = sides.map(|summary| &summary.facts);
+    let mut cautions = Vec::new();
+    let serials_differ = !base.device.is_empty() && !new.device.is_empty() && base.device != new.device;
+    let other_device = serials_differ || !base.is_same_machine(&new.machine);
+    cautions.extend(other_device.then_some(Caution::OtherDevice));
+    cautions.extend((base.is_system_wide() != new.is_system_wide()).then_some(Caution::OtherScope));
+    for (side, summary) in sides.into_iter().enumerate() {
+        for cluster in &summary.clusters {
+            let lowered = cluster.figures.cap().map(Gauge::lowered_pct).filter(|&pct| pct >= THROTTLED_PCT);
+            cautions.extend(lowered.map(|pct| Caution::Throttled { side, cpus: cluster.cpu_list(), pct }));
+        }
+        let incomplete = summary.facts.problems > 0 || summary.total.counters.iter().any(|counter| counter.short);
+        cautions.extend(incomplete.then_some(Caution::Incomplete { side }));
+        cautions.extend((!summary.facts.failures.is_empty()).then_some(Caution::CommandFailed { side }));
+    }
+    if !other_device {
+        cautions.extend(cluster_cautions(sides));
+    }
+    cautions
+}
+
+fn cluster_cautions(sides: [&Summary; 2]) -> Vec<Caution> {
+    let active = |cluster: &Group| cluster.figures.active_ns.unwrap_or(0.0);
+    let wholes = sides.map(|summary| summary.clusters.iter().map(active).sum::<f64>());
+    let mut cautions = Vec::new();
+    for base in &sides[0].clusters {
+        let Some(new) = sides[1].clusters.iter().find(|new| new.name == base.name) else { continue };
+        if let [Some(before), Some(after)] = [base, new].map(|cluster| cluster.figures.frequency.as_ref())
+            && (after.mean - before.mean).abs() > before.mean * FREQUENCY_SHIFT_PCT / 100.0
+        {
+            cautions.push(Caution::OtherFrequency { cpus: base.cpu_list(), hz: [before.mean, after.mean] });
+        }
+        // Where a side cannot be split by cluster its share is NaN, which passes no threshold.
+        let pct = [100.0 * active(base) / wholes[0], 100.0 * active(new) / wholes[1]];
+        if (pct[1] - pct[0]).abs() > PLACEMENT_SHIFT_PCT {
+            cautions.push(Caution::OtherClusters { cpus: base.cpu_list(), pct });
+        }
+    }
+    cautions
+}

@@ -1,0 +1,212 @@
+//! Evaluates metrics, on counts that belong together.
+//!
+//! A ratio's operands share their modifiers and their CPUs, and come from one counter group where one held them all.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::cell::Count;
+use super::figures::{Derived, Entry, Setting};
+use super::keys::Key;
+use crate::catalog::metrics::{self, Metric, Needs};
+use crate::catalog::{Event, Modifiers, PerfEvent};
+use crate::trace::proto::{self, event::Kind};
+
+type ByName<'a> = BTreeMap<usize, Vec<Entry<'a>>>;
+
+/// A CPU, or else a PMU, or else anywhere.
+type Domain<'a> = (Option<u32>, &'a str);
+
+fn domain_of(key: &Key) -> Domain<'_> {
+    (key.cpu, &key.pmu)
+}
+
+pub fn all(by_name: &ByName, setting: Setting) -> Vec<Derived> {
+    let known = |&name: &usize| {
+        let named = &setting.keys.names[name];
+        named.event.as_ref().filter(|_| named.part.is_none()).map(|event| (event, name))
+    };
+    let present: Vec<(&Event, usize)> = by_name.keys().filter_map(known).collect();
+    let contexts: BTreeSet<Modifiers> =
+        present.iter().map(|(event, _)| event.modifiers).chain([Modifiers::NONE]).collect();
+    let own = &setting.facts.metrics;
+    let unreplaced = |metric: &&Metric| own.iter().all(|own| !own.name.eq_ignore_ascii_case(&metric.name));
+
+    let mut derived: Vec<Derived> = Vec::new();
+    for metric in metrics::builtin().iter().filter(unreplaced).chain(own).filter(|metric| applies(metric, setting)) {
+        let in_context = |&context: &Modifiers| {
+            let names = resolve(metric, context, &present)?;
+            let found = evaluate(metric, &names, by_name, setting)?;
+            Some((context, Derived { name: format!("{}{context}", metric.name), ..found }))
+        };
+        let mut found: Vec<(Modifiers, Derived)> = contexts.iter().filter_map(in_context).collect();
+        if let [(Modifiers::USER, only)] = &mut found[..] {
+            (only.name, only.user_only) = (metric.name.clone(), true);
+        }
+        found.retain(|(_, new)| derived.iter().all(|earlier| earlier.name != new.name));
+        derived.extend(found.into_iter().map(|(_, new)| new));
+    }
+    derived
+}
+
+fn applies(metric: &Metric, setting: Setting) -> bool {
+    let pmus = &setting.facts.machine.pmus;
+    match metric.needs() {
+        Needs::Nothing => true,
+        Needs::Target => !setting.facts.is_system_wide(),
+        Needs::WholeSystem => setting.facts.is_system_wide(),
+        Needs::FreezeOnSmi => !pmus.is_empty() && pmus.iter().all(|pmu| pmu.freezes_on_smi),
+    }
+}
+
+/// Whether each kind of core counts the event by itself, and may lack it.
+fn is_on_core(event: &Event) -> bool {
+    match event.perf() {
+        Some(PerfEvent::Hardware(_) | PerfEvent::Cache(_) | PerfEvent::Raw(_)) => true,
+        Some(PerfEvent::Pmu { pmu, .. }) => pmu == "cpu",
+        _ => false,
+    }
+}
+
+/// The name of each operand, with `context` as the modifiers of those that the formula gives none.
+fn resolve(metric: &Metric, context: Modifiers, present: &[(&Event, usize)]) -> Option<Vec<usize>> {
+    let mut context_used = context == Modifiers::NONE;
+    let name = |operand: &Event| {
+        let variants = || present.iter().filter(|(event, _)| event.base_name.eq_ignore_ascii_case(&operand.base_name));
+        let with =
+            |modifiers: Modifiers| variants().find(|(event, _)| event.modifiers == modifiers).map(|found| found.1);
+        match operand.perf() {
+            // A clock runs the same in every mode.
+            Some(event) if event.is_clock() => variants().next().map(|found| found.1),
+            Some(_) if operand.modifiers == Modifiers::NONE => {
+                let found = with(context);
+                context_used |= found.is_some();
+                // Where only user mode may be counted, the kernel's own counts still arrive from procfs.
+                found.or_else(|| with(Modifiers::NONE).filter(|_| context == Modifiers::USER && !is_on_core(operand)))
+            }
+            _ => with(operand.modifiers),
+        }
+    };
+    metric.operands().iter().map(name).collect::<Option<_>>().filter(|_| context_used)
+}
+
+/// The operands' counts in one domain, or nothing if one of them was not counted there.
+fn counts_in(entries: &[Entry], names: &[usize], is_ratio: bool) -> Option<Vec<Count>> {
+    let counts = |wanted: &dyn Fn(&Key) -> bool| -> Option<Vec<Count>> {
+        let count = |&name: &usize| {
+            let cells = entries.iter().filter(|(key, _)| key.name == name && wanted(key));
+            Some(Count::total(cells.filter_map(|(_, cell)| cell.as_count()))).filter(Count::is_counted)
+        };
+        names.iter().map(count).collect()
+    };
+    let together = || {
+        let bundles: BTreeSet<usize> = entries.iter().map(|(key, _)| key.bundle).collect();
+        let whole = bundles.into_iter().rev().filter_map(|bundle| counts(&|key| key.bundle == bundle));
+        whole.max_by_key(|counts| counts[0].running_ns)
+    };
+    // Counts from different groups compare only if each was scaled up to nearly all of the time.
+    let comparable = |counts: &Vec<Count>| counts.iter().all(|count| count.uncounted_ns <= count.due_ns() / 20);
+    let apart = || counts(&|key| !key.copy).filter(|counts| !is_ratio || comparable(counts));
+    if is_ratio && names.len() > 1 { together().or_else(apart) } else { apart() }
+}
+
+/// The operands that cores count, summed over the domains that have them all.
+struct OnCores {
+    counts: Vec<Count>,
+    /// Set where some were left out.
+    only_cpus: Option<Vec<u32>>,
+    /// Issue slots a cycle, weighted by cycles.
+    slots: Option<f64>,
+}
+
+fn on_cores(metric: &Metric, names: &[usize], by_name: &ByName, setting: Setting) -> Option<OnCores> {
+    let facts = setting.facts;
+    let mut domains: BTreeMap<Domain, Vec<Entry>> = BTreeMap::new();
+    for entry in names.iter().collect::<BTreeSet<_>>().into_iter().flat_map(|name| &by_name[name]) {
+        domains.entry(domain_of(entry.0)).or_default().push(*entry);
+    }
+    let is_cycles =
+        |&name: &usize| setting.keys.names[name].event.as_ref().and_then(Event::perf) == Some(&PerfEvent::Hardware(0));
+    let cycles = names.iter().position(is_cycles);
+
+    let mut sums = vec![Count::default(); names.len()];
+    let (mut cpus, mut slot_sum) = (BTreeSet::new(), 0.0);
+    let mut some_left_out = false;
+    for ((cpu, pmu), entries) in domains {
+        let is_ours = |known: &&proto::Pmu| cpu.map_or(known.name == pmu, |cpu| known.cpus.contains(&cpu));
+        let slots = || facts.machine.pmus.iter().find(is_ours).map_or(0, |pmu| pmu.slots);
+        let usable = !metric.formula.uses_slots() || slots() > 0;
+        let Some(counts) = counts_in(&entries, names, metric.formula.is_ratio()).filter(|_| usable) else {
+            some_left_out |=
+                entries.iter().filter_map(|(_, cell)| cell.as_count()).any(|count| count.sum > 0 || count.due_ns() > 0);
+            continue;
+        };
+        if let Some(cycles) = cycles.filter(|_| metric.formula.uses_slots()) {
+            slot_sum += counts[cycles].sum as f64 * f64::from(slots());
+        }
+        sums.iter_mut().zip(&counts).for_each(|(sum, count)| sum.merge(count));
+        cpus.extend(cpu.as_ref().map_or_else(|| facts.cpus_of_pmu(pmu), std::slice::from_ref));
+    }
+    some_left_out |= names.iter().any(|&name| !facts.cpus_without(&setting.keys.names[name].text).is_empty());
+    let slots = cycles.map(|cycles| slot_sum / sums[cycles].sum as f64);
+    let only_cpus = some_left_out.then(|| cpus.into_iter().collect());
+    sums.iter().all(Count::is_counted).then_some(OnCores { counts: sums, only_cpus, slots })
+}
+
+fn evaluate(metric: &Metric, names: &[usize], by_name: &ByName, setting: Setting) -> Option<Derived> {
+    let operands = || metric.operands().iter().zip(names);
+    let core_names: Vec<usize> = operands().filter(|(event, _)| is_on_core(event)).map(|(_, &name)| name).collect();
+    let OnCores { counts, only_cpus, slots } = on_cores(metric, &core_names, by_name, setting)?;
+    let counters = operands().filter(|(event, _)| !is_on_core(event) && event.kind() == Kind::Counter);
+    let lacking: BTreeSet<u32> =
+        counters.flat_map(|(_, &name)| setting.facts.cpus_without(&setting.keys.names[name].text)).collect();
+    let only_cpus = match only_cpus {
+        _ if lacking.is_empty() => only_cpus,
+        Some(cpus) if cpus.iter().all(|cpu| !lacking.contains(cpu)) => Some(cpus),
+        // The cores' counts are summed already, over CPUs that another operand lacks.
+        _ if !core_names.is_empty() => return None,
+        _ => {
+            Some(setting.facts.machine.cpus.iter().map(|cpu| cpu.number).filter(|cpu| !lacking.contains(cpu)).collect())
+        }
+    };
+
+    let mut core_counts = counts.into_iter();
+    let mut coverage = 1f64;
+    let value = |(event, name): (&Event, &usize)| {
+        let entries = &by_name[name];
+        let levels: Vec<f64> = entries.iter().filter_map(|(_, cell)| Some(cell.as_level()?.mean())).collect();
+        let count = if is_on_core(event) {
+            core_counts.next()?
+        } else if levels.is_empty() {
+            elsewhere(entries, only_cpus.as_deref())?
+        } else {
+            return Some(levels.iter().sum::<f64>() / levels.len() as f64);
+        };
+        coverage = coverage.min(count.coverage());
+        Some(count.sum as f64 / f64::from(setting.runs))
+    };
+    let values: Vec<f64> = operands().map(value).collect::<Option<_>>()?;
+    Some(Derived {
+        name: String::new(),
+        user_only: false,
+        value: metric.formula.evaluate(&values, setting.elapsed_ns, slots)?,
+        row: metric.row,
+        subject: metric
+            .row
+            .and(metric.formula.subject())
+            .map(|operand| setting.keys.names[names[operand]].text.clone()),
+        coverage,
+        only_cpus,
+        spread: None,
+    })
+}
+
+/// An operand that no core's PMU counts, such as the task clock. It must keep to the CPUs that the others cover.
+fn elsewhere(entries: &[Entry], only_cpus: Option<&[u32]>) -> Option<Count> {
+    let mut total = Count::default();
+    for (key, cell) in entries.iter().filter(|(key, _)| !key.copy) {
+        if only_cpus.is_none() || only_cpus?.contains(&key.cpu?) {
+            total.merge(cell.as_count()?);
+        }
+    }
+    Some(total).filter(Count::is_counted)
+}

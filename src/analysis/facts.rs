@@ -1,0 +1,261 @@
+//! What a trace says about itself: where and how it was taken, what it lost, and what it cost.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+
+use log::warn;
+
+use crate::catalog::metrics::{self, Metric};
+use crate::trace::proto::{self, gap::Cause, mark, request::Scope};
+
+use super::keys::Keys;
+pub use super::keys::Name;
+
+/// Of gaps, marks, notes and refusals, this many each are kept one by one.
+const MOST_KEPT: usize = 1000;
+
+/// Turns a trace's times into times since the start.
+#[derive(Clone, Debug, Default)]
+pub struct Clock {
+    origin_ns: u64,
+    /// The boot that the origin lies in, if a later recording may share it.
+    boot_id: Option<String>,
+    /// Whether this recording has the origin of the one before it.
+    pub continues: bool,
+    pub start_ns: u64,
+    /// The latest time seen.
+    pub now_ns: u64,
+}
+
+impl Clock {
+    /// A boot counts from power-on. Recordings joined from one boot share a timeline; each run has its own.
+    pub fn begin(&mut self, header: &proto::Header) {
+        let start = header.start.map_or(0, |start| start.boottime_ns).max(header.resume_ns);
+        let boot_id = Some(header.boot_id.clone()).filter(|id| !id.is_empty() && header.run.is_none());
+        self.continues = boot_id.is_some() && boot_id == self.boot_id && start >= self.origin_ns;
+        if !self.continues {
+            self.origin_ns = if header.request.as_ref().is_some_and(|request| request.boot) { 0 } else { start };
+        }
+        self.boot_id = boot_id;
+        self.start_ns = self.relative(start);
+        self.now_ns = self.start_ns;
+    }
+
+    pub fn relative(&self, time_ns: u64) -> u64 {
+        time_ns.saturating_sub(self.origin_ns)
+    }
+
+    pub fn advance(&mut self, time_ns: u64) -> u64 {
+        let time = self.relative(time_ns);
+        self.now_ns = self.now_ns.max(time);
+        time
+    }
+
+    pub fn advance_over(&mut self, annotations: &proto::Annotations) {
+        let ends = annotations.sections.iter().map(|section| section.start_ns.saturating_add(section.duration_ns));
+        let readings = annotations.readings.iter().map(|reading| reading.time_ns);
+        self.advance(ends.chain(readings).max().unwrap_or(0));
+    }
+}
+
+/// All gaps of one cause.
+#[derive(Clone, Debug, Default)]
+pub struct Gaps {
+    pub count: u64,
+    pub length_ns: u64,
+    pub lost: u64,
+    pub totals_short: bool,
+    /// Of the first that had one.
+    pub detail: String,
+}
+
+#[derive(Clone, Debug)]
+pub struct Mark {
+    pub kind: mark::Kind,
+    pub name: String,
+    pub time_ns: u64,
+}
+
+#[derive(Clone, Debug)]
+pub struct Refused {
+    pub event: Name,
+    pub verdict: proto::refusal::Verdict,
+    pub reason: String,
+    /// Empty if every CPU lacks it.
+    pub cpus: Vec<u32>,
+}
+
+/// The recorder's own cost, over all recordings.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Cost {
+    pub cpu_ns: u64,
+    pub over_ns: u64,
+    pub ticks: u64,
+    pub late_ticks: u64,
+    pub wakeups: u64,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Facts {
+    /// These three are the first recording's.
+    pub machine: proto::Machine,
+    pub request: proto::Request,
+    pub started: Option<proto::Clocks>,
+    /// The adb serial or ssh destination.
+    pub device: String,
+    pub recordings: u32,
+    /// A command was run several times, for repeats or for passes.
+    pub repeated: bool,
+    pub machines_differ: bool,
+    pub refused: Vec<Refused>,
+    pub notes: Vec<String>,
+    pub gaps: BTreeMap<Cause, Gaps>,
+    pub marks: Vec<Mark>,
+    pub cost: Option<Cost>,
+    /// The statuses of commands that failed.
+    pub failures: Vec<i32>,
+    /// How often the file itself was found damaged or cut.
+    pub problems: u64,
+    /// The user's own, those of the query first.
+    pub metrics: Vec<Metric>,
+    latest_status: Option<proto::Status>,
+}
+
+impl Facts {
+    pub fn new(metrics: &[Metric]) -> Facts {
+        Facts { metrics: metrics.to_vec(), ..Facts::default() }
+    }
+
+    pub fn is_system_wide(&self) -> bool {
+        self.request.scope() == Scope::System
+    }
+
+    pub fn is_same_machine(&self, other: &proto::Machine) -> bool {
+        let ours = &self.machine;
+        (&ours.hostname, &ours.model, &ours.architecture) == (&other.hostname, &other.model, &other.architecture)
+    }
+
+    pub fn begin(&mut self, header: &proto::Header) {
+        let machine = header.machine.clone().unwrap_or_default();
+        if self.recordings == 0 {
+            (self.machine, self.request) = (machine, header.request.clone().unwrap_or_default());
+            self.device = header.host_clock.as_ref().map(|clock| clock.device.clone()).unwrap_or_default();
+            self.started = header.start;
+            self.take_metrics();
+        } else {
+            self.machines_differ |= !self.is_same_machine(&machine);
+        }
+        self.recordings = self.recordings.saturating_add(1);
+        self.repeated |= header.run.is_some();
+        self.take_remarks(header);
+    }
+
+    fn take_metrics(&mut self) {
+        let mut stored = Vec::new();
+        if let Err(why) =
+            self.request.metrics.iter().try_for_each(|definition| metrics::define(definition, &mut stored))
+        {
+            warn!("a metric stored in the trace is left out, with any after it: {why}");
+        }
+        stored.retain(|stored| self.metrics.iter().all(|ours| !ours.name.eq_ignore_ascii_case(&stored.name)));
+        self.metrics.extend(stored);
+    }
+
+    fn take_remarks(&mut self, header: &proto::Header) {
+        for note in &header.notes {
+            if self.notes.len() < MOST_KEPT && !self.notes.contains(note) {
+                self.notes.push(note.clone());
+            }
+        }
+        for refusal in header.refusals.iter().take(MOST_KEPT) {
+            for event in refusal.events.iter().filter_map(|&event| header.events.get(event as usize)) {
+                let same = |known: &Refused| known.event.text == event.name && known.cpus == refusal.cpus;
+                if self.refused.len() < MOST_KEPT && !self.refused.iter().any(same) {
+                    let (verdict, reason, cpus) = (refusal.verdict(), refusal.reason.clone(), refusal.cpus.clone());
+                    self.refused.push(Refused { event: Name::of_event(event), verdict, reason, cpus });
+                }
+            }
+        }
+    }
+
+    /// `span` is the gap's own, in times since the start.
+    pub fn gap(&mut self, gap: &proto::Gap, span: Range<u64>) {
+        let gaps = self.gaps.entry(gap.cause()).or_default();
+        gaps.count += 1;
+        gaps.length_ns = gaps.length_ns.saturating_add(span.end.saturating_sub(span.start));
+        gaps.lost = gaps.lost.saturating_add(gap.lost);
+        gaps.totals_short |= !gap.totals_kept;
+        if gaps.detail.is_empty() {
+            gaps.detail.clone_from(&gap.detail);
+        }
+    }
+
+    /// Keeps the system's marks, and says whether there was room.
+    pub fn mark(&mut self, mark: Mark) -> bool {
+        let kept = mark.kind != mark::Kind::App && self.marks.len() < MOST_KEPT;
+        if kept {
+            self.marks.insert(self.marks.partition_point(|known| known.time_ns <= mark.time_ns), mark);
+        }
+        kept
+    }
+
+    pub fn status(&mut self, status: &proto::Status) {
+        self.latest_status = Some(*status);
+    }
+
+    /// `header` is the latest copy, which knows of sources that joined late.
+    pub fn end(&mut self, header: &proto::Header, end: Option<&proto::End>) {
+        if let Some(machine) = header.machine.as_ref().filter(|_| self.recordings == 1) {
+            self.machine.clone_from(machine);
+        }
+        self.take_remarks(header);
+        self.failures.extend(end.and_then(|end| end.exit_status).filter(|&status| status != 0));
+        if let Some(status) = self.latest_status.take() {
+            let boottime = |clocks: Option<proto::Clocks>| clocks.map_or(0, |clocks| clocks.boottime_ns);
+            let cost = self.cost.get_or_insert_default();
+            for (total, part) in [
+                (&mut cost.cpu_ns, status.cpu_ns),
+                (&mut cost.over_ns, boottime(status.clocks).saturating_sub(boottime(header.start))),
+                (&mut cost.ticks, status.ticks),
+                (&mut cost.late_ticks, status.late_ticks),
+                (&mut cost.wakeups, status.wakeups),
+            ] {
+                *total = total.saturating_add(part);
+            }
+        }
+    }
+
+    /// Drops the refusals that a stream made good later, as when a CPU came online or a driver was loaded.
+    pub(super) fn forget_refusals_met_by(&mut self, keys: &Keys) {
+        let mut recorded: BTreeMap<&str, BTreeSet<Option<u32>>> = BTreeMap::new();
+        for key in keys.keys.iter().filter(|key| !key.copy) {
+            let name = &keys.names[key.name];
+            let unlabelled = name.part.as_ref().and(name.text.split('[').next());
+            recorded.entry(unlabelled.unwrap_or(&name.text)).or_default().insert(key.cpu);
+        }
+        self.refused.retain_mut(|refused| {
+            let Some(cpus) = recorded.get(refused.event.text.as_str()) else { return true };
+            refused.cpus.retain(|&cpu| !cpus.contains(&Some(cpu)));
+            !refused.cpus.is_empty()
+        });
+    }
+
+    /// The CPUs that an event's total leaves out.
+    pub fn cpus_without(&self, event: &str) -> BTreeSet<u32> {
+        self.refused
+            .iter()
+            .filter(|refused| refused.event.text == event)
+            .flat_map(|refused| &refused.cpus)
+            .copied()
+            .collect()
+    }
+
+    /// The CPUs that a PMU counts on. Empty if unknown.
+    pub fn cpus_of_pmu(&self, name: &str) -> &[u32] {
+        self.machine.pmus.iter().find(|pmu| pmu.name == name).map_or(&[], |pmu| &pmu.cpus)
+    }
+
+    pub fn cluster_count(&self) -> usize {
+        self.machine.cpus.iter().map(|cpu| cpu.cluster).collect::<BTreeSet<_>>().len()
+    }
+}

@@ -1,0 +1,253 @@
+//! Cells summed into what a report shows.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::cell::{Cell, Count, Level};
+use super::derive;
+use super::facts::Facts;
+use super::keys::{Key, Keys, Name};
+use super::spread::Spread;
+use crate::catalog::metrics::Row;
+use crate::catalog::{PerfEvent, Probe};
+
+pub(super) type Entry<'a> = (&'a Key, &'a Cell);
+
+/// What cells need around them to become figures.
+#[derive(Clone, Copy)]
+pub(super) struct Setting<'a> {
+    pub keys: &'a Keys,
+    pub facts: &'a Facts,
+    /// Of one run.
+    pub elapsed_ns: f64,
+    /// How many runs the counters hold, and how many runs and passes the gauges.
+    pub runs: u32,
+    pub recordings: u32,
+}
+
+impl<'a> Setting<'a> {
+    pub fn once(keys: &'a Keys, facts: &'a Facts, elapsed_ns: u64) -> Setting<'a> {
+        Setting { keys, facts, elapsed_ns: elapsed_ns as f64, runs: 1, recordings: 1 }
+    }
+
+    pub fn entries(&self, cells: &'a [Cell]) -> Vec<Entry<'a>> {
+        self.keys.keys.iter().zip(cells).filter(|(_, cell)| !matches!(cell, Cell::Empty)).collect()
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Counter {
+    pub name: Name,
+    /// Over all runs. None if it was never counted.
+    pub sum: Option<i64>,
+    runs: u32,
+    /// Below 1, the value is an estimate.
+    pub coverage: f64,
+    /// How long hardware counted in a run. 0 for a software event.
+    pub running_ns: u64,
+    /// The true count is higher: some was lost or never counted.
+    pub short: bool,
+    pub spread: Option<Spread>,
+}
+
+impl Counter {
+    /// The mean of the runs.
+    pub fn value(&self) -> Option<f64> {
+        self.sum.map(|sum| sum as f64 / f64::from(self.runs))
+    }
+
+    /// The same where it is a whole number, with the digits that a float would lose.
+    pub fn exact(&self) -> Option<i64> {
+        self.rounded().filter(|_| self.sum.is_some_and(|sum| sum % i64::from(self.runs) == 0))
+    }
+
+    pub fn rounded(&self) -> Option<i64> {
+        let runs = i64::from(self.runs);
+        self.sum.map(|sum| sum.saturating_add(runs / 2) / runs)
+    }
+
+    fn is(&self, event: &PerfEvent) -> bool {
+        self.name.event.as_ref().and_then(|ours| ours.perf()) == Some(event)
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Gauge {
+    pub name: Name,
+    pub min: i64,
+    pub mean: f64,
+    pub max: i64,
+    pub first: i64,
+    pub last: i64,
+    /// For how long in a run it was known.
+    pub held_ns: f64,
+    /// For a frequency cap: how long it was below the hardware's maximum, on the CPU where that was longest.
+    pub lowered_ns: f64,
+    /// For a frequency: each step, with its share of the time.
+    pub steps: Vec<(u64, f64)>,
+    pub spread: Option<Spread>,
+}
+
+impl Gauge {
+    fn of(name: &Name, entries: &[Entry], setting: Setting) -> Option<Gauge> {
+        let levels = || entries.iter().filter_map(|(_, cell)| cell.as_level());
+        let mut level = levels().next()?.clone();
+        levels().skip(1).for_each(|other| level.merge(other));
+        let longest =
+            |time: fn(&Level) -> u64| levels().map(time).max().unwrap_or(0) as f64 / f64::from(setting.recordings);
+        Some(Gauge {
+            name: name.clone(),
+            min: level.min,
+            mean: level.mean(),
+            max: level.max,
+            first: level.first,
+            last: level.last,
+            held_ns: longest(|level| level.held_ns),
+            lowered_ns: longest(|level| level.lowered_ns),
+            steps: level.steps.steps().iter().map(|&(hz, ns)| (hz, ns as f64 / level.held_ns as f64)).collect(),
+            spread: None,
+        })
+    }
+
+    pub fn lowered_pct(&self) -> f64 {
+        100.0 * self.lowered_ns / self.held_ns
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Derived {
+    /// With its operands' modifiers, unless user mode is all there is.
+    pub name: String,
+    /// The name has been cut short of its `:u`.
+    pub user_only: bool,
+    pub value: f64,
+    /// A user's own metric has none.
+    pub row: Option<&'static Row>,
+    /// The event that a built-in metric is about.
+    pub subject: Option<String>,
+    /// The least of its operands'.
+    pub coverage: f64,
+    /// Set where other CPUs lack an operand.
+    pub only_cpus: Option<Vec<u32>>,
+    pub spread: Option<Spread>,
+}
+
+impl Derived {
+    pub fn is_good(&self) -> bool {
+        self.row.and_then(|row| row.good_above).is_some_and(|threshold| self.value > threshold)
+    }
+
+    /// 0 is the worst, as with perf's red, magenta and yellow.
+    pub fn alarm(&self) -> Option<usize> {
+        self.row?.alarms.iter().position(|&threshold| self.value > threshold)
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Figures {
+    pub elapsed_ns: f64,
+    pub counters: Vec<Counter>,
+    pub gauges: Vec<Gauge>,
+    pub metrics: Vec<Derived>,
+    /// Of all the CPUs together.
+    pub frequency: Option<Gauge>,
+    /// How long the target ran; or system-wide, how long the CPUs were busy.
+    pub active_ns: Option<f64>,
+}
+
+impl Figures {
+    pub(super) fn of(entries: &[Entry], setting: Setting) -> Figures {
+        let mut by_name: BTreeMap<usize, Vec<Entry>> = BTreeMap::new();
+        entries.iter().for_each(|entry| by_name.entry(entry.0.name).or_default().push(*entry));
+
+        let mut figures = Figures { elapsed_ns: setting.elapsed_ns, ..Figures::default() };
+        let mut longest_due_ns = 0;
+        for (&name, entries) in &by_name {
+            let name = &setting.keys.names[name];
+            figures.gauges.extend(Gauge::of(name, entries, setting));
+            let mut counts =
+                entries.iter().filter(|(key, _)| !key.copy).filter_map(|(_, cell)| cell.as_count()).peekable();
+            if counts.peek().is_some() {
+                let count = Count::total(counts);
+                longest_due_ns = count.due_ns().max(longest_due_ns);
+                figures.counters.push(Counter {
+                    name: name.clone(),
+                    sum: count.is_counted().then_some(count.sum),
+                    runs: setting.runs,
+                    coverage: count.coverage(),
+                    running_ns: count.running_ns / u64::from(setting.runs),
+                    // A last turn on the hardware is often missed by a moment.
+                    short: count.lost || count.uncounted_ns > count.due_ns() / 100,
+                    spread: None,
+                });
+            }
+        }
+        figures.metrics = derive::all(&by_name, setting);
+        figures.frequency = frequency(entries, setting);
+        figures.active_ns = if setting.facts.is_system_wide() {
+            figures
+                .counters
+                .iter()
+                .find(|counter| counter.name.probe() == Some(&Probe::BusyTime))
+                .and_then(Counter::value)
+        } else {
+            figures.clock_ns().or((longest_due_ns > 0).then(|| longest_due_ns as f64 / f64::from(setting.runs)))
+        };
+        figures
+    }
+
+    pub fn counter(&self, event: &PerfEvent) -> Option<&Counter> {
+        self.counters.iter().find(|counter| counter.is(event))
+    }
+
+    /// The time that perf divides by for a rate.
+    pub fn clock_ns(&self) -> Option<f64> {
+        self.counter(&PerfEvent::TASK_CLOCK).or(self.counter(&PerfEvent::CPU_CLOCK))?.value()
+    }
+
+    /// A count a second as perf gives it: of the task clock, or without one, of elapsed time.
+    pub fn rate(&self, counter: &Counter) -> Option<f64> {
+        let over_ns = self.clock_ns().unwrap_or(self.elapsed_ns);
+        counter.value().filter(|_| over_ns > 0.0 && counter.name.unit != "ns").map(|count| count * 1e9 / over_ns)
+    }
+
+    pub fn gauge(&self, probe: &Probe) -> Option<&Gauge> {
+        self.gauges.iter().find(|gauge| gauge.name.probe() == Some(probe))
+    }
+
+    pub fn metric(&self, name: &str) -> Option<&Derived> {
+        self.metrics.iter().find(|metric| metric.name == name)
+    }
+
+    pub fn cap(&self) -> Option<&Gauge> {
+        self.gauge(&Probe::FrequencyCap)
+    }
+
+    /// Old kernels have no MemAvailable.
+    pub fn spare_memory(&self) -> Option<&Gauge> {
+        self.gauge(&Probe::Meminfo("MemAvailable")).or(self.gauge(&Probe::Meminfo("MemFree")))
+    }
+
+    pub fn temperatures(&self) -> impl Iterator<Item = &Gauge> {
+        self.gauges.iter().filter(|gauge| gauge.name.probe() == Some(&Probe::Temperature))
+    }
+
+    /// Each figure's name and value, with the place for its spread.
+    pub(super) fn spreads(&mut self) -> impl Iterator<Item = (String, Option<f64>, &mut Option<Spread>)> {
+        let counters = self.counters.iter_mut().map(|it| (it.name.text.clone(), it.value(), &mut it.spread));
+        let gauges = self.gauges.iter_mut().map(|it| (it.name.text.clone(), Some(it.mean), &mut it.spread));
+        counters
+            .chain(gauges)
+            .chain(self.metrics.iter_mut().map(|it| (it.name.clone(), Some(it.value), &mut it.spread)))
+    }
+}
+
+/// Takes ftrace's word for a CPU that has both sources, since it sees every change.
+fn frequency(entries: &[Entry], setting: Setting) -> Option<Gauge> {
+    let name = |entry: &Entry| &setting.keys.names[entry.0.name];
+    let is_traced = |entry: &Entry| matches!(name(entry).probe(), Some(Probe::FtraceFrequency(_)));
+    let traced: BTreeSet<Option<u32>> =
+        entries.iter().filter(|entry| is_traced(entry)).map(|(key, _)| key.cpu).collect();
+    let best = |entry: &&Entry| name(entry).is_frequency() && is_traced(entry) == traced.contains(&entry.0.cpu);
+    let chosen: Vec<Entry> = entries.iter().filter(best).copied().collect();
+    Gauge::of(name(chosen.first()?), &chosen, setting)
+}

@@ -1,0 +1,262 @@
+//! A whole trace in figures: its runs averaged, its passes and pieces put together.
+
+use std::collections::HashMap;
+use std::io;
+use std::ops::Range;
+
+use super::Query;
+use super::binner::Binner;
+use super::facts::{Facts, Mark};
+use super::figures::{Figures, Setting};
+use super::groups::{self, By, Group};
+use super::sections::Sections;
+use super::spread::Spread;
+use super::windows::{Slicing, Window};
+use crate::series::{Problem, Row, Stream, Visitor};
+use crate::trace::proto::{self, mark};
+
+#[derive(Debug)]
+pub struct Summary {
+    pub query: Query,
+    pub facts: Facts,
+    pub runs: u32,
+    pub elapsed_spread: Option<Spread>,
+    pub total: Figures,
+    /// As the query asked.
+    pub groups: Vec<Group>,
+    pub clusters: Vec<Group>,
+    pub phases: Vec<Phase>,
+    pub app_counters_left_out: bool,
+}
+
+/// A boot from one milestone to the next.
+#[derive(Debug)]
+pub struct Phase {
+    /// The milestone that began it.
+    pub name: String,
+    /// Since power-on.
+    pub span: Range<u64>,
+    /// It began before the recording did.
+    pub early: bool,
+    /// Of the part that was recorded.
+    pub total: Figures,
+    pub clusters: Vec<Group>,
+}
+
+#[derive(Default)]
+struct Run {
+    cells: Window,
+    /// What its recordings cover. Those on one timeline may overlap.
+    spans: Vec<Range<u64>>,
+    elapsed_ns: u64,
+    passes: u32,
+}
+
+impl Run {
+    fn close_timeline(&mut self) {
+        self.spans.sort_by_key(|span| span.start);
+        let mut covered_to = 0;
+        for span in self.spans.drain(..) {
+            self.elapsed_ns = self.elapsed_ns.saturating_add(span.end.saturating_sub(span.start.max(covered_to)));
+            covered_to = covered_to.max(span.end);
+        }
+    }
+}
+
+pub struct Summariser {
+    query: Query,
+    facts: Facts,
+    binner: Binner,
+    sections: Sections,
+    /// While a boot is being read.
+    phaser: Option<Binner>,
+    phases: Vec<Phase>,
+    run: Run,
+    all_runs: Window,
+    recordings: u32,
+    elapsed: Spread,
+    /// By group, then figure. The total's group is None.
+    spreads: HashMap<(Option<String>, String), Spread>,
+}
+
+impl Summariser {
+    pub fn new(query: &Query) -> Summariser {
+        Summariser {
+            query: query.clone(),
+            facts: Facts::new(&query.metrics),
+            binner: Binner::new(Slicing::Whole, query),
+            sections: Sections::default(),
+            phaser: None,
+            phases: Vec::new(),
+            run: Run::default(),
+            all_runs: Window::default(),
+            recordings: 0,
+            elapsed: Spread::default(),
+            spreads: HashMap::new(),
+        }
+    }
+
+    fn figures(&self, cells: &Window, setting: Setting) -> (Figures, Vec<Group>) {
+        let entries = setting.entries(&cells.cells);
+        let groups = self.query.by.map(|by| groups::split(by, &entries, setting));
+        (Figures::of(&entries, setting), groups.unwrap_or_default())
+    }
+
+    fn close_run(&mut self) {
+        self.run.close_timeline();
+        let run = std::mem::take(&mut self.run);
+        self.elapsed.add(run.elapsed_ns as f64);
+        self.recordings += run.passes.max(1);
+        self.all_runs.merge(&run.cells);
+        if self.facts.repeated {
+            let (mut total, mut groups) =
+                self.figures(&run.cells, Setting::once(&self.binner.keys, &self.facts, run.elapsed_ns));
+            each_spread(&mut total, &mut groups, |name, value, _| self.spreads.entry(name).or_default().add(value));
+        }
+    }
+
+    fn close_phases(&mut self, mut phaser: Binner) {
+        let windows = phaser.take_windows(Slicing::Whole);
+        let milestones = || self.facts.marks.iter().filter(|mark| mark.kind == mark::Kind::BootPhase);
+        for window in windows.iter().filter(|window| window.length_ns() > 0 && milestones().next().is_some()) {
+            let recorded_ns = window.span.end.saturating_sub(window.span.start.max(phaser.clock.start_ns));
+            let setting = Setting::once(&phaser.keys, &self.facts, recorded_ns);
+            let entries = setting.entries(&window.cells);
+            let milestone = milestones().rfind(|mark| mark.time_ns <= window.span.start);
+            self.phases.push(Phase {
+                name: milestone.map_or("power-on", |mark| &mark.name).to_owned(),
+                span: window.span.clone(),
+                early: window.span.start < self.facts.started.map_or(0, |start| start.boottime_ns),
+                total: Figures::of(&entries, setting),
+                clusters: groups::split(By::Cluster, &entries, setting),
+            });
+        }
+    }
+
+    pub fn finish(mut self) -> Summary {
+        self.close_run();
+        let (keys, facts, runs) = (&self.binner.keys, &self.facts, self.elapsed.runs);
+        let setting = Setting { keys, facts, elapsed_ns: self.elapsed.mean, runs, recordings: self.recordings };
+        let (mut total, mut groups) = self.figures(&self.all_runs, setting);
+        let over_all_runs = |spread: &Spread| spread.runs == runs && runs > 1;
+        each_spread(&mut total, &mut groups, |name, _, spread| {
+            *spread = self.spreads.get(&name).copied().filter(over_all_runs)
+        });
+        if self.query.by == Some(By::Section) {
+            groups = self.sections.groups(setting);
+        }
+        Summary {
+            clusters: groups::split(By::Cluster, &setting.entries(&self.all_runs.cells), setting),
+            query: self.query,
+            facts: self.facts,
+            runs,
+            elapsed_spread: Some(self.elapsed).filter(over_all_runs),
+            total,
+            groups,
+            phases: self.phases,
+            app_counters_left_out: self.binner.app_counters_left_out,
+        }
+    }
+
+    fn each_binner(&mut self, visit: impl FnMut(&mut Binner) -> io::Result<()>) -> io::Result<()> {
+        std::iter::once(&mut self.binner).chain(&mut self.phaser).try_for_each(visit)
+    }
+}
+
+fn each_spread(
+    total: &mut Figures,
+    groups: &mut [Group],
+    mut visit: impl FnMut((Option<String>, String), f64, &mut Option<Spread>),
+) {
+    let groups = groups.iter_mut().map(|group| (Some(group.name.clone()), &mut group.figures));
+    for (group, figures) in groups.chain([(None, total)]) {
+        for (name, value, spread) in figures.spreads() {
+            if let Some(value) = value {
+                visit((group.clone(), name), value, spread);
+            }
+        }
+    }
+}
+
+impl Visitor for Summariser {
+    fn begin(&mut self, header: &proto::Header) -> io::Result<()> {
+        if self.facts.recordings > 0 && header.run.is_some_and(|run| run.pass == 0) {
+            self.close_run();
+        }
+        self.facts.begin(header);
+        if self.facts.recordings == 1 && self.facts.request.boot {
+            self.phaser = Some(Binner::new(Slicing::AtMarks, &self.query));
+        }
+        self.each_binner(|binner| binner.begin(header))
+    }
+
+    fn begin_stream(&mut self, stream: &Stream) -> io::Result<()> {
+        self.each_binner(|binner| binner.begin_stream(stream))
+    }
+
+    fn row(&mut self, stream: &Stream, row: &Row) -> io::Result<()> {
+        self.each_binner(|binner| binner.row(stream, row))
+    }
+
+    fn end_stream(&mut self, stream: &Stream) -> io::Result<()> {
+        self.each_binner(|binner| binner.end_stream(stream))
+    }
+
+    fn gap(&mut self, gap: &proto::Gap, streams: &[&Stream]) -> io::Result<()> {
+        let (clock, range) = (&self.binner.clock, &self.query.range);
+        let (start, end) = (clock.relative(gap.start_ns), gap.end_ns.map(|end_ns| clock.relative(end_ns)));
+        if start < range.end && end.is_none_or(|end| end >= range.start) {
+            self.facts.gap(gap, start.max(range.start)..end.unwrap_or(start).min(range.end));
+        }
+        self.each_binner(|binner| binner.gap(gap, streams))
+    }
+
+    fn annotations(&mut self, header: &proto::Header, annotations: &proto::Annotations) -> io::Result<()> {
+        if self.query.by == Some(By::Section) {
+            self.sections.add(header, annotations, &self.binner.clock, &self.query.range);
+        }
+        for stored in annotations.marks.iter().filter(|mark| mark.kind() != mark::Kind::App) {
+            let (kind, time_ns) = (stored.kind(), self.binner.clock.relative(stored.time_ns));
+            let kept = self.facts.mark(Mark { kind, time_ns, name: annotations.names[stored.name as usize].clone() });
+            if let Some(phaser) = self.phaser.as_mut().filter(|_| kept && kind == mark::Kind::BootPhase) {
+                phaser.windows.divide_at(time_ns);
+            }
+        }
+        self.each_binner(|binner| binner.annotations(header, annotations))
+    }
+
+    fn status(&mut self, status: &proto::Status) -> io::Result<()> {
+        self.facts.status(status);
+        self.each_binner(|binner| binner.status(status))
+    }
+
+    fn end(&mut self, header: &proto::Header, end: Option<&proto::End>) -> io::Result<()> {
+        self.facts.end(header, end);
+        self.facts.forget_refusals_met_by(&self.binner.keys);
+        self.each_binner(|binner| binner.end(header, end))?;
+        if let Some(phaser) = self.phaser.take() {
+            self.close_phases(phaser);
+        }
+        if !self.binner.clock.continues {
+            self.run.close_timeline();
+        }
+        for window in self.binner.take_windows(Slicing::Whole) {
+            self.run.cells.merge(&window);
+            // The clocks are counted in the first pass, so that is the time to set them against.
+            if header.run.is_none_or(|run| run.pass == 0) {
+                self.run.spans.push(window.span.start.max(self.binner.clock.start_ns)..window.span.end);
+            }
+        }
+        self.run.passes += u32::from(header.run.is_some());
+        Ok(())
+    }
+
+    fn problem(&mut self, _: &Problem) -> io::Result<()> {
+        self.facts.problems += 1;
+        Ok(())
+    }
+
+    fn record_done(&mut self) -> io::Result<()> {
+        self.each_binner(Binner::record_done)
+    }
+}

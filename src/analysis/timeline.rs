@@ -1,0 +1,144 @@
+//! A whole trace in a few hundred intervals, however long it is, with the peaks that lie inside them.
+
+use std::collections::HashMap;
+use std::io;
+use std::ops::Range;
+
+use super::Query;
+use super::groups::By;
+use super::intervals::{Interval, Length, Sink, Slice, Slicer};
+use super::windows::Window;
+use crate::trace::proto;
+
+const MOST_BUCKETS: usize = 512;
+/// Makes do with fewer buckets where there are very many series.
+const MOST_CELLS: usize = 300_000;
+const MOST_GAPS: usize = 300;
+const FINEST_NS: u64 = 1_000_000;
+
+pub struct Timeline {
+    /// By cluster. Runs and separate recordings lie end to end.
+    pub intervals: Vec<Moment>,
+    pub gaps: Vec<Range<u64>>,
+}
+
+pub struct Moment {
+    pub interval: Interval,
+    /// By counter, the lowest and highest count a second in any one period.
+    pub rates: HashMap<String, (f64, f64)>,
+}
+
+#[derive(Default)]
+struct Bucket {
+    window: Window,
+    /// What its periods cover, which is less than its span around a gap.
+    covered_ns: u64,
+    /// By name.
+    rates: Vec<Option<(f64, f64)>>,
+}
+
+impl Bucket {
+    fn merge(&mut self, window: &Window, span: Range<u64>, covered_ns: u64, rates: &[Option<(f64, f64)>]) {
+        let ours = &self.window.span;
+        self.window.span = if self.covered_ns == 0 { span } else { ours.start.min(span.start)..ours.end.max(span.end) };
+        self.covered_ns = self.covered_ns.saturating_add(covered_ns).min(self.window.length_ns());
+        self.window.merge(window);
+        self.rates.resize(self.rates.len().max(rates.len()), None);
+        for (ours, theirs) in self.rates.iter_mut().zip(rates) {
+            *ours = ours.zip(*theirs).map(|(a, b)| (a.0.min(b.0), a.1.max(b.1))).or(*ours).or(*theirs);
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Buckets {
+    buckets: Vec<Bucket>,
+    width_ns: u64,
+    from_ns: u64,
+    /// Where this recording's zero lies, and where the latest period ended.
+    shift_ns: u64,
+    end_ns: u64,
+    gaps: Vec<Range<u64>>,
+    rates: Vec<Option<(f64, f64)>>,
+}
+
+pub fn visitor(query: &Query) -> Slicer<Buckets> {
+    let buckets = Buckets { from_ns: query.range.start, ..Buckets::default() };
+    Slicer::new(&Query { by: None, ..query.clone() }, Length::PeriodsOver(FINEST_NS), buckets)
+}
+
+pub fn finish(slicer: Slicer<Buckets>) -> Timeline {
+    let (keys, facts) = (&slicer.binner.keys, &slicer.facts);
+    let moment = |mut bucket: Bucket| {
+        let span = std::mem::replace(&mut bucket.window.span, 0..bucket.covered_ns);
+        let interval = Interval { span, ..Slice { window: &bucket.window, keys, facts }.interval(Some(By::Cluster)) };
+        let rates = keys.names.iter().zip(bucket.rates).filter_map(|(name, rates)| Some((name.text.clone(), rates?)));
+        Moment { interval, rates: rates.collect() }
+    };
+    let filled = slicer.sink.buckets.into_iter().filter(|bucket| bucket.covered_ns > 0);
+    Timeline { intervals: filled.map(moment).collect(), gaps: slicer.sink.gaps }
+}
+
+impl Buckets {
+    fn shifted(&self, span: &Range<u64>) -> Range<u64> {
+        span.start.saturating_add(self.shift_ns)..span.end.saturating_add(self.shift_ns)
+    }
+
+    fn halve(&mut self) {
+        self.width_ns = self.width_ns.saturating_mul(2);
+        let mut finer = std::mem::take(&mut self.buckets).into_iter();
+        while let Some(mut bucket) = finer.next() {
+            if let Some(next) = finer.next().filter(|next| next.covered_ns > 0) {
+                bucket.merge(&next.window, next.window.span.clone(), next.covered_ns, &next.rates);
+            }
+            self.buckets.push(bucket);
+        }
+    }
+}
+
+impl Sink for Buckets {
+    fn begin(&mut self, continues: bool) {
+        if !continues {
+            self.shift_ns = self.end_ns.saturating_sub(self.from_ns);
+        }
+    }
+
+    fn slice(&mut self, Slice { window, keys, facts }: &Slice) -> io::Result<()> {
+        let period_ns = facts.request.period_ns.max(FINEST_NS);
+        self.rates.clear();
+        self.rates.resize(keys.names.len(), None);
+        // The stub of a last period would turn a few counts into a peak.
+        if window.length_ns() >= period_ns / 2 {
+            let per_second = 1e9 / window.length_ns() as f64;
+            for (key, cell) in keys.keys.iter().zip(&window.cells) {
+                if let Some(count) = cell.as_count().filter(|count| !key.copy && count.is_counted()) {
+                    let rate = self.rates[key.name].map_or(0.0, |rates| rates.0) + count.sum as f64 * per_second;
+                    self.rates[key.name] = Some((rate, rate));
+                }
+            }
+        }
+        let span = self.shifted(&window.span);
+        (self.width_ns, self.end_ns) = (self.width_ns.max(period_ns), self.end_ns.max(span.end));
+        let most = (MOST_CELLS / keys.keys.len().max(1)).clamp(32, MOST_BUCKETS) as u64;
+        let offset_ns = span.start.saturating_sub(self.from_ns);
+        while offset_ns / self.width_ns >= most {
+            self.halve();
+        }
+        let position = (offset_ns / self.width_ns) as usize;
+        self.buckets.resize_with(self.buckets.len().max(position + 1), Bucket::default);
+        self.buckets[position].merge(window, span, window.length_ns(), &self.rates);
+        Ok(())
+    }
+
+    /// Past the limit, the two gaps that lie closest become one.
+    fn gap(&mut self, _: &proto::Gap, span: Range<u64>) {
+        let span = self.shifted(&span);
+        self.gaps.insert(self.gaps.partition_point(|gap| gap.start <= span.start), span);
+        if self.gaps.len() > MOST_GAPS {
+            let distance = |&next: &usize| self.gaps[next].start.saturating_sub(self.gaps[next - 1].end);
+            let next = (1..self.gaps.len()).min_by_key(distance).unwrap_or(1);
+            self.gaps[next - 1].end = self.gaps[next - 1].end.max(self.gaps[next].end);
+            self.gaps.remove(next);
+        }
+    }
+}

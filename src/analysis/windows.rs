@@ -1,0 +1,175 @@
+//! Stretches of time, and the sharing out of values among them. Times count from the start of the recording.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+
+use super::cell::{Cell, Count, Reading};
+
+/// Values that wait for the marks that divide them, which may be written a second later.
+const WAITING_VALUES: usize = 400_000;
+/// One value reaches no further back, and no more windows are open at once, whatever times a trace claims.
+const MOST_WINDOWS: u64 = 20_000;
+
+#[derive(Clone, Debug, Default)]
+pub struct Window {
+    pub span: Range<u64>,
+    /// By key.
+    pub cells: Vec<Cell>,
+}
+
+impl Window {
+    pub fn over(span: Range<u64>) -> Window {
+        Window { span, cells: Vec::new() }
+    }
+
+    #[inline]
+    fn cell(&mut self, key: usize) -> &mut Cell {
+        if self.cells.len() <= key {
+            self.cells.resize(key + 1, Cell::Empty);
+        }
+        &mut self.cells[key]
+    }
+
+    pub fn merge(&mut self, later: &Window) {
+        if self.cells.len() < later.cells.len() {
+            self.cells.resize(later.cells.len(), Cell::Empty);
+        }
+        self.cells.iter_mut().zip(&later.cells).for_each(|(ours, theirs)| ours.merge(theirs));
+    }
+
+    pub fn length_ns(&self) -> u64 {
+        self.span.end.saturating_sub(self.span.start)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Slicing {
+    Whole,
+    Every(u64),
+    AtMarks,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Amount {
+    Count(Count),
+    Reading(Reading),
+}
+
+#[derive(Clone, Debug)]
+pub struct Windows {
+    pub slicing: Slicing,
+    /// What falls outside is left out.
+    range: Range<u64>,
+    /// In order of time.
+    open: VecDeque<Window>,
+    /// The window that took the latest value, and will most likely take the next.
+    current: usize,
+    waiting: VecDeque<(usize, Range<u64>, Amount)>,
+    /// So that a new window is allocated once.
+    pub keys: usize,
+}
+
+impl Windows {
+    pub fn new(slicing: Slicing, range: Range<u64>) -> Windows {
+        let open = matches!(slicing, Slicing::Whole | Slicing::AtMarks).then(|| Window::over(range.clone()));
+        Windows { slicing, range, open: open.into_iter().collect(), current: 0, waiting: VecDeque::new(), keys: 0 }
+    }
+
+    /// `span` is not empty.
+    #[inline]
+    pub fn add(&mut self, key: usize, span: Range<u64>, amount: Amount) {
+        if self.slicing == Slicing::AtMarks {
+            return self.defer(key, span, amount);
+        }
+        match (self.open.get_mut(self.current), &amount) {
+            (Some(window), _) if span.start < window.span.start || span.end > window.span.end => {
+                self.share(key, span, amount);
+            }
+            (Some(window), Amount::Count(count)) => window.cell(key).count(count),
+            (Some(window), Amount::Reading(reading)) => window.cell(key).hold(*reading, span.end - span.start),
+            (None, _) => self.share(key, span, amount),
+        }
+    }
+
+    fn defer(&mut self, key: usize, span: Range<u64>, amount: Amount) {
+        self.waiting.push_back((key, span, amount));
+        self.settle(WAITING_VALUES);
+    }
+
+    fn settle(&mut self, keep: usize) {
+        while self.waiting.len() > keep
+            && let Some((key, span, amount)) = self.waiting.pop_front()
+        {
+            self.share(key, span, amount);
+        }
+    }
+
+    /// A count that straddles windows is split in proportion to time, unless it overhangs by a tick's jitter.
+    fn share(&mut self, key: usize, span: Range<u64>, amount: Amount) {
+        let length = span.end - span.start;
+        let offset = |time: u64| match time - span.start {
+            offset if offset <= length / 100 => 0,
+            offset if length - offset <= length / 100 => length,
+            offset => offset,
+        };
+        let end = span.end.min(self.range.end);
+        let mut from = span.start.max(self.range.start);
+        if let Slicing::Every(width) = self.slicing {
+            from = from.max(end.saturating_sub(width.saturating_mul(MOST_WINDOWS)));
+        }
+        while from < end
+            && let Some(position) = self.window_at(from)
+        {
+            let window = &mut self.open[position];
+            let to = end.min(window.span.end);
+            match (&amount, offset(from), offset(to)) {
+                (Amount::Reading(reading), ..) => window.cell(key).hold(*reading, to - from),
+                (Amount::Count(_), first, last) if first == last => {}
+                (Amount::Count(count), 0, last) if last == length => window.cell(key).count(count),
+                (Amount::Count(count), first, last) => window.cell(key).count(&count.part(first, last, length)),
+            }
+            from = to;
+        }
+    }
+
+    fn window_at(&mut self, time: u64) -> Option<usize> {
+        let holds = |position: &usize| self.open.get(*position).is_some_and(|window| window.span.contains(&time));
+        let near = [self.current, self.current + 1, self.current.wrapping_sub(1)].into_iter().find(holds);
+        let position = near.unwrap_or_else(|| self.open.partition_point(|window| window.span.end <= time));
+        if !holds(&position) {
+            let Slicing::Every(width) = self.slicing else { return None };
+            if self.open.len() as u64 > 2 * MOST_WINDOWS {
+                return None;
+            }
+            let start = time - (time - self.range.start) % width;
+            let span = start..start.saturating_add(width).min(self.range.end);
+            self.open.insert(position, Window { span, cells: Vec::with_capacity(self.keys) });
+        }
+        self.current = position;
+        Some(position)
+    }
+
+    /// Starts a new window at `time`.
+    pub fn divide_at(&mut self, time: u64) {
+        if let Some(position) = self.window_at(time).filter(|&position| self.open[position].span.start < time) {
+            let end = std::mem::replace(&mut self.open[position].span.end, time);
+            self.open.insert(position + 1, Window::over(time..end));
+        }
+    }
+
+    /// Gives up the oldest window if it ends by `time`, or if too many are open. Later values for it are left out.
+    pub fn close_before(&mut self, time: u64) -> Option<Window> {
+        const MOST_CELLS: usize = 500_000;
+        let crowded = self.open.len() > 64 && self.open.len().saturating_mul(self.keys) > MOST_CELLS;
+        let end = self.open.front().map(|oldest| oldest.span.end).filter(|&end| end <= time || crowded)?;
+        self.range.start = end;
+        self.open.pop_front()
+    }
+
+    /// All windows, cut off at `end_ns`.
+    pub fn finish(mut self, end_ns: u64) -> Vec<Window> {
+        self.settle(0);
+        self.open.iter_mut().for_each(|window| window.span.end = window.span.end.min(end_ns));
+        self.open.into()
+    }
+}

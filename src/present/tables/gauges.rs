@@ -1,0 +1,84 @@
+//! Gauges: their range and mean, and for frequency, the time at each step and under a lowered cap.
+
+use crate::analysis::figures::Gauge;
+use crate::analysis::groups::Group;
+use crate::analysis::summary::Summary;
+use crate::catalog::Probe;
+use crate::present::grid::{Cell, Grid, Tone, number, words};
+use crate::present::numbers::{self, amount, percent, time};
+
+/// More steady gauges than this share a footnote.
+const MOST_STEADY_ROWS: usize = 4;
+
+fn range(gauge: &Gauge) -> [Cell; 3] {
+    [gauge.min as f64, gauge.mean, gauge.max as f64].map(|value| amount(value, &gauge.name.unit).into())
+}
+
+pub fn levels(summary: &Summary) -> Grid {
+    let by_cluster = |gauge: &&Gauge| match gauge.name.probe() {
+        Some(Probe::FrequencyCap) => summary.clusters.iter().any(|cluster| cluster.figures.cap().is_some()),
+        _ => gauge.name.is_frequency() && summary.clusters.iter().any(|cluster| cluster.figures.frequency.is_some()),
+    };
+    let gauges: Vec<&Gauge> = summary.total.gauges.iter().filter(|gauge| !by_cluster(gauge)).collect();
+    let fold = gauges.iter().filter(|gauge| gauge.min == gauge.max).count() > MOST_STEADY_ROWS;
+    let (steady, moving): (Vec<&Gauge>, _) = gauges.iter().partition(|gauge| fold && gauge.min == gauge.max);
+    let row = |gauge: &&Gauge| {
+        [gauge.name.label().into()]
+            .into_iter()
+            .chain(range(gauge))
+            .chain([numbers::error(gauge.spread).into()])
+            .collect()
+    };
+    let columns = vec![words("Gauge"), number("Min"), number("Mean"), number("Max"), number("Error")];
+    let mut grid = Grid::new("Gauges", columns, moving.iter().map(row).collect());
+    if fold {
+        let entry = |gauge: &&Gauge| format!("{} {}", gauge.name.label(), amount(gauge.mean, &gauge.name.unit));
+        grid.footnotes.push(format!("Steady: {}", steady.iter().map(entry).collect::<Vec<_>>().join(", ")));
+    }
+    grid
+}
+
+pub fn frequency(summary: &Summary) -> Grid {
+    let row = |cluster: &Group| {
+        let (frequency, cap) = (cluster.figures.frequency.as_ref(), cluster.figures.cap());
+        frequency.or(cap)?;
+        let capped = |cap: &Gauge| {
+            let tone = if cap.lowered_ns > 0.0 { Tone::Red } else { Tone::Plain };
+            let lowered = match cluster.max_hz() {
+                0 => "unknown".to_owned(),
+                _ if cap.lowered_ns == 0.0 => "never".to_owned(),
+                _ => format!("{} ({})", time(cap.lowered_ns), percent(cap.lowered_pct())),
+            };
+            [Cell::new(amount(cap.min as f64, "Hz"), tone), Cell::new(lowered, tone)]
+        };
+        let name = [numbers::cpus(&cluster.cpu_list()).into()].into_iter();
+        Some(name.chain(frequency.map(range).unwrap_or_default()).chain(cap.map(capped).unwrap_or_default()).collect())
+    };
+    let columns =
+        [words("Frequency")].into_iter().chain(["Min", "Mean", "Max", "Lowest cap", "Cap lowered"].map(number));
+    Grid::new("Frequency", columns.collect(), summary.clusters.iter().filter_map(row).collect())
+}
+
+pub fn residency(summary: &Summary) -> Grid {
+    const BAR: f64 = 20.0;
+    let mut rows = Vec::new();
+    for cluster in &summary.clusters {
+        let Some(frequency) = &cluster.figures.frequency else { continue };
+        // A reading that came with the end of the recording lasted no time.
+        let steps = frequency.steps.iter().rev().filter(|(_, share)| share * frequency.held_ns >= 1000.0);
+        for (position, &(hz, share)) in steps.enumerate() {
+            rows.push(vec![
+                if position == 0 { numbers::cpus(&cluster.cpu_list()).into() } else { Cell::default() },
+                format!("{} MHz", numbers::fixed(hz as f64 / 1e6, 0)).into(),
+                time(share * frequency.held_ns).into(),
+                percent((100_000.0 * share).round() / 1000.0).into(),
+                Cell::new("█".repeat((share * BAR).round() as usize), Tone::Dim),
+            ]);
+        }
+    }
+    Grid::new(
+        "Time at each frequency",
+        vec![words("Residency"), number("Step"), number("Time"), number("Share"), words("")],
+        rows,
+    )
+}

@@ -1,0 +1,72 @@
+//! A summary's tables, for the terminal and the page alike.
+
+pub mod counters;
+mod gauges;
+mod groups;
+mod phases;
+
+use super::grid::Grid;
+use super::numbers::plural;
+use crate::analysis::facts::Facts;
+use crate::analysis::summary::Summary;
+use crate::trace::proto::request::Scope;
+
+pub struct Tables {
+    /// The machine's state, which a terminal lets scroll away first.
+    pub gauges: Vec<Grid>,
+    pub totals: Grid,
+    pub breakdowns: Vec<Grid>,
+}
+
+impl Tables {
+    pub fn of(summary: &Summary) -> Tables {
+        let filled = |grids: Vec<Grid>| grids.into_iter().filter(|grid| !grid.is_empty()).collect();
+        Tables {
+            gauges: filled(vec![gauges::levels(summary), gauges::frequency(summary), gauges::residency(summary)]),
+            totals: counters::totals(summary),
+            breakdowns: filled(vec![groups::table(summary), phases::table(summary)]),
+        }
+    }
+}
+
+/// What was recorded.
+pub fn subject(facts: &Facts) -> String {
+    const LONGEST: usize = 100;
+    let request = &facts.request;
+    let command = request.command.join(" ");
+    let cut =
+        command.char_indices().nth(LONGEST).map_or_else(|| command.clone(), |(at, _)| format!("{}…", &command[..at]));
+    match request.scope() {
+        Scope::System if request.boot => "The boot".to_owned(),
+        Scope::System if command.is_empty() => "The whole system".to_owned(),
+        Scope::System => format!("The whole system during `{cut}`"),
+        Scope::Command => format!("`{cut}`"),
+        Scope::App => request.package.clone(),
+        Scope::Process | Scope::OwnProcess => format!("Process {}", request.pid.unwrap_or(0)),
+    }
+}
+
+pub fn device(facts: &Facts) -> String {
+    let names = [&facts.machine.model, &facts.machine.hostname];
+    let name = names.into_iter().find(|name| !name.is_empty()).map_or("an unnamed machine", String::as_str);
+    if facts.device.is_empty() { name.to_owned() } else { format!("{name} [{}]", facts.device) }
+}
+
+pub fn heading(summary: &Summary) -> String {
+    let (facts, range) = (&summary.facts, &summary.query.range);
+    let mut heading = format!("{} on {}", subject(facts), device(facts));
+    if summary.runs > 1 {
+        heading += &format!(", mean of {}", plural(summary.runs.into(), "run"));
+    }
+    if facts.repeated && facts.recordings > summary.runs {
+        heading += &format!(", in {} passes", facts.recordings.div_ceil(summary.runs));
+    }
+    let time = |ns: u64| humantime::format_duration(std::time::Duration::from_nanos(ns));
+    if range.start > 0 {
+        heading += &format!(", from {}", time(range.start));
+    }
+    if range.end < u64::MAX {
+        heading += &format!(", up to {}", time(range.end));
+    }
+    heading
+}

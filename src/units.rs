@@ -66,12 +66,12 @@ pub fn quantity(value: f64, unit: &str) -> String {
         _ => return grouped(value.round() as i128),
     };
     let (mut value, mut multiple) = (value, 0);
-    while value.abs() >= base && multiple + 1 < multiples.len() {
+    while value.abs() >= base - 0.5 && multiple + 1 < multiples.len() {
         (value, multiple) = (value / base, multiple + 1);
     }
-    let decimals = if multiple == 0 || value.abs() >= 100.0 {
+    let decimals = if multiple == 0 || value.abs() >= 99.95 {
         0
-    } else if value.abs() >= 10.0 {
+    } else if value.abs() >= 9.995 {
         1
     } else {
         2
@@ -96,4 +96,18 @@ pub fn printable(text: &str) -> String {
 /// A control character, or one that reorders the text around it.
 pub fn is_unprintable(c: char) -> bool {
     c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+/// JSON lets some characters that drive a terminal stand in a string unescaped.
+#[cfg(feature = "host")]
+pub fn printable_json(json: &str) -> String {
+    let mut text = String::with_capacity(json.len() + 1);
+    for c in json.chars() {
+        if c > '~' && is_unprintable(c) {
+            text += &format!("\\u{:04x}", u32::from(c));
+        } else {
+            text.push(c);
+        }
+    }
+    text
 }

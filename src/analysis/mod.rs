@@ -1,7 +1,7 @@
 //! From a trace's rows to figures. Nothing here prints.
 //!
 //! `binner` adds each value to a cell of a window of time, `figures` sums cells and derives metrics from them,
-//! and `summary`, `intervals` and `timeline` choose the windows.
+//! and `summary`, `intervals`, `timeline` and `recent` choose the windows.
 
 pub mod binner;
 mod cell;
@@ -13,6 +13,7 @@ pub mod groups;
 mod histogram;
 pub mod intervals;
 mod keys;
+pub mod recent;
 pub mod sections;
 pub mod spread;
 pub mod summary;

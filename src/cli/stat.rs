@@ -36,7 +36,7 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<u8> {
     let mut flags = args.flags.clone();
-    let has_target = !flags.all_cpus && (flags.pid.is_some() || flags.app.is_some() || !flags.command.is_empty());
+    let has_target = flags.has_target();
     flags.per_cpu |= has_target && args.view.by.is_some_and(By::is_place);
     if args.view.by == Some(By::Thread) {
         if !has_target {

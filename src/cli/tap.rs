@@ -25,12 +25,19 @@ pub struct Tapped {
     pub read: Option<Result<()>>,
 }
 
+impl RecordFlags {
+    /// Whether the counts are a task's, and not the whole system's.
+    pub(super) fn has_target(&self) -> bool {
+        !self.all_cpus && (self.pid.is_some() || self.app.is_some() || !self.command.is_empty())
+    }
+}
+
 impl Tap<'_> {
     /// Records on this thread while `read` takes the trace on another.
     pub fn run(
         self,
         interrupts: &Interrupts,
-        read: impl FnOnce(&mut dyn Read) -> io::Result<()> + Send,
+        read: impl FnOnce(&mut (dyn Read + Send)) -> io::Result<()> + Send,
     ) -> Result<Tapped> {
         let (reader, pipe) = io::pipe().context("cannot make a pipe")?;
         let copy = self.save.map(output::create_trace).transpose()?;

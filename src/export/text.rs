@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::hexadecimal;
 use crate::trace::proto;
-use crate::units::printable;
+use crate::units::{is_unprintable, printable_json};
 use crate::values::flatten::{Identity, Number, Point, Table};
 
 const COLUMNS: &str = "time_ns,event_id,event,cpu,pmu,pid,tid,value,unit,coverage,status,source\n";
@@ -105,11 +105,6 @@ impl<W: Write> Table for Lines<W> {
     }
 }
 
-/// Whether a character could drive a terminal, or reorder its line.
-fn is_unprintable(character: char) -> bool {
-    !matches!(character, ' '..='~') && !printable(character.encode_utf8(&mut [0; 4])).starts_with(character)
-}
-
 fn looks_like_a_formula(cell: &str) -> bool {
     let cell = cell.trim_start_matches(|c: char| c.is_whitespace() || c == '\0' || c == '"');
     cell.starts_with(['=', '+', '-', '@', '＝', '＋', '－', '＠'])
@@ -128,13 +123,5 @@ fn json_text(text: &str) -> String {
     if text.is_empty() {
         return "null".to_owned();
     }
-    let mut escaped = String::new();
-    for character in serde_json::Value::from(text).to_string().chars() {
-        if is_unprintable(character) {
-            escaped += &format!("\\u{:04x}", u32::from(character));
-        } else {
-            escaped.push(character);
-        }
-    }
-    escaped
+    printable_json(&serde_json::Value::from(text).to_string())
 }

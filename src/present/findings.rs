@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::grid::{Cell, Tone};
-use super::numbers::{self, amount, percent, plural, time};
+use super::numbers::{self, amount, list, percent, plural, time};
 use crate::analysis::binner::MOST_APP_COUNTERS;
 use crate::analysis::facts::{Cost, Facts, Refused};
 use crate::analysis::figures::Derived;
@@ -16,7 +16,6 @@ use crate::units::{cpu_list, grouped};
 /// Memory has moved once it has moved by both this share of where it began and this many bytes.
 const MEMORY_SHARE: f64 = 0.1;
 const MEMORY_BYTES: f64 = 16.0 * 1024.0 * 1024.0;
-const MOST_NAMES: usize = 6;
 
 /// Throttling, the worst miss ratio, falling memory and lost data.
 pub fn standing_out(summary: &Summary) -> Vec<Cell> {
@@ -167,15 +166,6 @@ pub fn unanswered(summary: &Summary) -> Vec<String> {
         _ => None,
     });
     remarks
-}
-
-fn list(mut names: Vec<String>) -> String {
-    if names.len() > MOST_NAMES {
-        let more = names.len() - (MOST_NAMES - 1);
-        names.truncate(MOST_NAMES - 1);
-        return format!("{} and {more} more", names.join(", "));
-    }
-    names.join(", ")
 }
 
 /// What the recorder said as it began: the events that it could not have, and its notes.

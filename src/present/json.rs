@@ -7,6 +7,7 @@ use crate::analysis::figures::{Figures, Gauge};
 use crate::analysis::groups::Group;
 use crate::analysis::intervals::Interval;
 use crate::analysis::summary::{Phase, Summary};
+use crate::units::printable_json;
 
 pub fn summary(summary: &Summary) -> String {
     let facts = &summary.facts;
@@ -50,17 +51,8 @@ pub fn interval(interval: &Interval, grouped: bool) -> String {
     finished(&line.to_string())
 }
 
-/// Ends the line. JSON lets some characters that drive a terminal stand in a string unescaped.
 pub(super) fn finished(json: &str) -> String {
-    let mut text = String::with_capacity(json.len() + 1);
-    for c in json.chars() {
-        if c > '~' && crate::units::is_unprintable(c) {
-            text += &format!("\\u{:04x}", u32::from(c));
-        } else {
-            text.push(c);
-        }
-    }
-    text + "\n"
+    printable_json(json) + "\n"
 }
 
 /// A whole number has no decimal point.

@@ -2,7 +2,9 @@
 //!
 //! `tables`, `findings` and `charts` say what is shown; `text`, `json`, `perf`, `html` and `dashboard` say how.
 
+mod charts;
 pub mod comparison;
+pub mod dashboard;
 pub mod findings;
 mod grid;
 pub mod html;

@@ -22,6 +22,15 @@ pub fn real(value: f64) -> String {
     }
 }
 
+pub fn three_digits(value: f64) -> String {
+    match value.abs() {
+        size if size >= 99.95 || size == 0.0 => fixed(value, 0),
+        size if size >= 9.995 => fixed(value, 1),
+        size if size >= 0.1 => fixed(value, 2),
+        _ => real(value),
+    }
+}
+
 /// `1_234_567` as 1.234567 and `M`.
 pub fn scaled(value: f64) -> (f64, &'static str) {
     const PREFIXES: [&str; 7] = ["", "K", "M", "G", "T", "P", "E"];
@@ -88,4 +97,15 @@ pub fn cpus(list: &str) -> String {
 
 pub fn plural(count: u64, noun: &str) -> String {
     format!("{} {noun}{}", grouped(count.into()), if count == 1 { "" } else { "s" })
+}
+
+/// A few names, and how many more there are.
+pub fn list(mut names: Vec<String>) -> String {
+    const MOST_NAMES: usize = 6;
+    if names.len() > MOST_NAMES {
+        let more = names.len() - (MOST_NAMES - 1);
+        names.truncate(MOST_NAMES - 1);
+        return format!("{} and {more} more", names.join(", "));
+    }
+    names.join(", ")
 }

@@ -1,0 +1,91 @@
+//! The terminal while the dashboard has it. Dropping a `Screen` gives it back as it was.
+
+use std::fs::File;
+use std::io::{self, BufWriter, Write};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use ratatui::Terminal;
+use ratatui::backend::CrosstermBackend;
+use ratatui::crossterm::event::{self, Event, KeyCode, KeyEvent, KeyModifiers};
+use ratatui::crossterm::terminal::{self, EnterAlternateScreen, LeaveAlternateScreen};
+use ratatui::crossterm::{cursor, execute};
+
+use crate::cli::console;
+use crate::present::dashboard::Dashboard;
+
+/// A whole frame fits, so that none is seen half drawn.
+const FRAME_BYTES: usize = 1 << 20;
+const MOST_MESSAGES: usize = 1000;
+const MESSAGE_SHOWN: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Input {
+    Quit,
+    Other,
+}
+
+pub struct Screen {
+    terminal: Terminal<CrosstermBackend<BufWriter<File>>>,
+    /// What was logged meanwhile, and when.
+    messages: Arc<Mutex<Vec<(Instant, String)>>>,
+}
+
+impl Screen {
+    pub fn open(out: File) -> io::Result<Screen> {
+        let terminal = Terminal::new(CrosstermBackend::new(BufWriter::with_capacity(FRAME_BYTES, out)))?;
+        let mut screen = Screen { terminal, messages: Arc::default() };
+        let messages = Arc::clone(&screen.messages);
+        console::divert(Some(Box::new(move |_, line| {
+            let mut messages = messages.lock().unwrap_or_else(PoisonError::into_inner);
+            messages.truncate(MOST_MESSAGES - 1);
+            messages.push((Instant::now(), line.to_owned()));
+        })));
+        terminal::enable_raw_mode()?;
+        execute!(screen.terminal.backend_mut(), EnterAlternateScreen, cursor::Hide)?;
+        screen.terminal.clear()?;
+        Ok(screen)
+    }
+
+    /// For a key or a new size.
+    pub fn wait(&mut self, timeout: Duration) -> io::Result<Option<Input>> {
+        if !event::poll(timeout)? {
+            return Ok(None);
+        }
+        Ok(Some(match event::read()? {
+            Event::Key(KeyEvent { code: KeyCode::Char('q' | 'Q') | KeyCode::Esc, .. })
+            | Event::Key(KeyEvent { code: KeyCode::Char('c'), modifiers: KeyModifiers::CONTROL, .. }) => Input::Quit,
+            _ => Input::Other,
+        }))
+    }
+
+    pub fn message(&self) -> Option<String> {
+        let messages = self.messages.lock().unwrap_or_else(PoisonError::into_inner);
+        messages.last().filter(|(time, _)| time.elapsed() < MESSAGE_SHOWN).map(|(_, line)| line.clone())
+    }
+
+    /// Prepares a frame, and writes nothing yet.
+    pub fn compose(&mut self, dashboard: &Dashboard) -> io::Result<()> {
+        self.terminal.autoresize()?;
+        dashboard.draw(&mut self.terminal.get_frame());
+        self.terminal.flush()?;
+        self.terminal.swap_buffers();
+        Ok(())
+    }
+
+    pub fn flush(&mut self) -> io::Result<()> {
+        self.terminal.backend_mut().flush()
+    }
+}
+
+impl Drop for Screen {
+    fn drop(&mut self) {
+        // With the terminal gone there is nothing to restore, and nobody to tell.
+        execute!(self.terminal.backend_mut(), LeaveAlternateScreen, cursor::Show).unwrap_or_default();
+        terminal::disable_raw_mode().unwrap_or_default();
+        console::divert(None);
+        for (_, line) in self.messages.lock().unwrap_or_else(PoisonError::into_inner).iter() {
+            writeln!(io::stderr(), "{line}").unwrap_or_default();
+        }
+    }
+}

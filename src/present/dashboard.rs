@@ -1,0 +1,147 @@
+//! The last stretch of a running recording, as charts on a terminal.
+
+use std::ops::Range;
+use std::time::Duration;
+
+use ratatui::Frame;
+use ratatui::layout::{Constraint, Layout, Rect};
+use ratatui::style::{Color, Stylize};
+use ratatui::symbols::Marker;
+use ratatui::text::{Line, Span};
+use ratatui::widgets::canvas::{self, Canvas};
+
+use super::charts::{Chart, Charts, MOST_LINES, steps};
+use super::{numbers, tables};
+use crate::analysis::facts::Facts;
+use crate::analysis::recent::Recent;
+use crate::units::printable;
+
+const COLOURS: [Color; MOST_LINES] =
+    [Color::Cyan, Color::Yellow, Color::Green, Color::Magenta, Color::LightBlue, Color::Gray, Color::LightGreen];
+/// A title and three rows of dots, beside their scale.
+const LEAST_PANEL: (u16, u16) = (38, 4);
+/// Charts beyond the main ones are drawn only while each has this much room.
+const ROOMY_HEIGHT: u16 = 5;
+const SCALE_WIDTH: u16 = 9;
+/// A value older than this, and than two samples, is not shown as the present one.
+const STALE_NS: u64 = 2_000_000_000;
+
+pub struct Dashboard<'a> {
+    pub recent: &'a Recent<'a>,
+    /// How long the trace has brought nothing.
+    pub silence: Duration,
+    /// The recorder's latest.
+    pub message: Option<&'a str>,
+    pub stopping: bool,
+}
+
+impl Dashboard<'_> {
+    pub fn draw(&self, frame: &mut Frame) {
+        let footer = self.footer();
+        let parts = [Constraint::Length(1), Constraint::Fill(1), Constraint::Length(footer.len() as u16)];
+        let [top, body, bottom] = Layout::vertical(parts).areas(frame.area());
+        let Charts { main: mut charts, others } = Charts::of(&self.recent.moments(), self.recent.facts);
+
+        let columns = (body.width / 60).max(if body.width > 2 * LEAST_PANEL.0 { 2 } else { 1 });
+        let room = |height: u16| usize::from(columns) * usize::from(body.height / height);
+        let hidden = charts.len().saturating_sub(room(LEAST_PANEL.1));
+        charts.truncate(room(LEAST_PANEL.1));
+        charts.extend(others.into_iter().take(room(ROOMY_HEIGHT).saturating_sub(charts.len())));
+        // Few charts get the whole width.
+        let columns = usize::from(columns).min(charts.len().div_ceil(usize::from(body.height / 7).max(1))).max(1);
+        let rows = Layout::vertical(vec![Constraint::Fill(1); charts.len().div_ceil(columns)]).split(body);
+        for (row, charts) in rows.iter().zip(charts.chunks(columns)) {
+            let panels = Layout::horizontal(vec![Constraint::Fill(1); columns]).spacing(2).split(*row);
+            panels.iter().zip(charts).for_each(|(panel, chart)| self.panel(frame, *panel, chart));
+        }
+        self.heading(frame, top, hidden);
+        frame.render_widget(ratatui::text::Text::from(footer), bottom);
+    }
+
+    fn heading(&self, frame: &mut Frame, area: Rect, hidden: usize) {
+        let Recent { facts, span, width_ns, .. } = self.recent;
+        let patience = Duration::from_nanos(facts.request.period_ns).saturating_add(Duration::from_secs(2));
+        let state = match (self.stopping, self.silence > patience, hidden) {
+            (true, ..) => " stopping".to_owned(),
+            (_, true, _) => format!(" no data for {} s", self.silence.as_secs()),
+            (_, _, 1..) => format!(" no room for {hidden} more"),
+            _ => format!(" last {}", humantime::format_duration(Duration::from_nanos(*width_ns))),
+        };
+        let state = format!("{state} | {:.1} s | q quits ", span.end as f64 / 1e9);
+        let [left, right] =
+            Layout::horizontal([Constraint::Fill(1), Constraint::Length(state.len() as u16)]).areas(area);
+        let subject = printable(&format!(" {} on {}", tables::subject(facts), tables::device(facts)));
+        frame.render_widget(Line::from(subject).bold().reversed(), left);
+        frame.render_widget(Line::from(state).reversed(), right);
+    }
+
+    fn footer(&self) -> Vec<Line<'static>> {
+        let facts = self.recent.facts;
+        let gaps: Vec<String> =
+            facts.gaps.iter().map(|(cause, gaps)| format!("{} {}", gaps.count, cause.name())).collect();
+        let gaps = if gaps.is_empty() { "No gaps".dim() } else { format!("Gaps: {}", gaps.join(", ")).red() };
+        let lacking = lacking(facts).map(|names| printable(&format!(" | Not available: {names}")).dim());
+        let message = self.message.map(|message| Line::from(printable(message)).yellow());
+        message.into_iter().chain([Line::from_iter([gaps].into_iter().chain(lacking))]).collect()
+    }
+
+    fn title(&self, chart: &Chart) -> Line<'static> {
+        let Recent { span, interval_ns, .. } = self.recent;
+        let mut spans = vec![printable(&chart.title).bold()];
+        for (position, line) in chart.lines.iter().enumerate() {
+            let is_fresh = |end: u64| span.end.saturating_sub(end) <= STALE_NS.max(interval_ns.saturating_mul(2));
+            let now = line.points.last().filter(|point| is_fresh(point.span.end)).map(|point| point.last);
+            let value = now.map_or("-".to_owned(), |value| chart.format(value));
+            let name = line.name.strip_prefix("CPU ").map_or_else(|| line.name.clone(), |cpus| format!("{cpus}:"));
+            let text = Span::from(printable(&format!("  {}", format!("{name} {value}").trim_start())));
+            let lowered = line.is_limit && now.zip(chart.ceiling).is_some_and(|(cap, most)| cap < most);
+            spans.push(text.fg(colour(line.is_limit, position)));
+            spans.extend(lowered.then(|| [" ".into(), "LOW".red().bold().reversed()]).into_iter().flatten());
+        }
+        spans.into()
+    }
+
+    fn panel(&self, frame: &mut Frame, area: Rect, chart: &Chart) {
+        let [title, rest] = Layout::vertical([Constraint::Length(1), Constraint::Fill(1)]).areas(area);
+        let [scale, dots] = Layout::horizontal([Constraint::Length(SCALE_WIDTH + 1), Constraint::Fill(1)]).areas(rest);
+        frame.render_widget(self.title(chart), title);
+
+        let Range { start: bottom, end: top } = chart.range();
+        for (position, row) in (0..).zip(scale.rows()) {
+            let value = [(0, top), (scale.height - 1, bottom)].into_iter().find(|(at, _)| *at == position);
+            let label = value.map_or("│".to_owned(), |(_, value)| format!("{}┤", chart.format(value)));
+            frame.render_widget(Line::from(label).dim().right_aligned(), row);
+        }
+        let (start, end) = (self.recent.span.end as f64 - self.recent.width_ns as f64, self.recent.span.end as f64);
+        let paint = |context: &mut canvas::Context| {
+            for (position, line) in chart.lines.iter().enumerate().rev() {
+                for stretch in line.stretches() {
+                    for pair in steps(stretch, |point| point.mean).windows(2).filter(|pair| pair[1].0 >= start) {
+                        // The canvas drops a line that leaves it.
+                        let [(x1, y1), (x2, y2)] =
+                            [pair[0], pair[1]].map(|(x, y)| (x.clamp(start, end), y.clamp(bottom, top)));
+                        context.draw(&canvas::Line { x1, y1, x2, y2, color: colour(line.is_limit, position) });
+                    }
+                }
+            }
+            for gap in self.recent.gaps.iter().filter(|gap| gap.end as f64 >= start) {
+                context.print((gap.start as f64).clamp(start, end), bottom, "×".red().bold());
+            }
+        };
+        let canvas = Canvas::default().marker(Marker::Braille).x_bounds([start, end]).y_bounds([bottom, top]);
+        frame.render_widget(canvas.paint(paint), dots);
+    }
+}
+
+fn colour(is_limit: bool, position: usize) -> Color {
+    if is_limit { Color::Red } else { COLOURS[position] }
+}
+
+/// What was asked for and cannot be had, with the many frequency events as one.
+fn lacking(facts: &Facts) -> Option<String> {
+    let whole = facts.refused.iter().filter(|refused| refused.cpus.is_empty()).map(|refused| &refused.event);
+    let mut names: Vec<String> =
+        whole.map(|name| if name.is_frequency() { "frequency".to_owned() } else { name.label() }).collect();
+    names.dedup();
+    (!names.is_empty()).then(|| numbers::list(names))
+}

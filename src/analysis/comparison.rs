@@ -28,6 +28,8 @@ pub struct Side {
     pub spread: Option<Spread>,
     /// Below 1, the value is an estimate.
     pub coverage: f64,
+    /// Some of what it sums was lost.
+    pub short: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -113,23 +115,34 @@ impl Comparison {
 fn figures_of(summary: &Summary) -> Vec<(Name, Kind, bool, Side)> {
     let Figures { elapsed_ns, counters, metrics, gauges, .. } = &summary.total;
     let own = |text: &str, unit: &str| Name { text: text.to_owned(), unit: unit.to_owned(), event: None, part: None };
-    let elapsed = Side { value: *elapsed_ns, spread: summary.elapsed_spread, coverage: 1.0 };
+    let damaged = summary.facts.problems > 0;
+    let elapsed = Side { value: *elapsed_ns, spread: summary.elapsed_spread, coverage: 1.0, short: damaged };
     let mut figures = vec![(own("elapsed", "ns"), Kind::Elapsed, false, elapsed)];
     figures.extend(counters.iter().filter_map(|counter| {
-        let side = Side { value: counter.value()?, spread: counter.spread, coverage: counter.coverage };
+        let side = Side {
+            value: counter.value()?,
+            spread: counter.spread,
+            coverage: counter.coverage,
+            short: damaged || counter.short,
+        };
         Some((counter.name.clone(), Kind::Counter, false, side))
     }));
     figures.extend(metrics.iter().map(|metric| {
         // A ratio of user mode alone is not the other side's ratio of both modes.
         let name = own(&format!("{}{}", metric.name, if metric.user_only { ":u" } else { "" }), "");
-        let side = Side { value: metric.value, spread: metric.spread, coverage: metric.coverage };
+        let side = Side { value: metric.value, spread: metric.spread, coverage: metric.coverage, short: false };
         (name, Kind::Metric, metric.row.is_some_and(|row| row.higher_is_better), side)
     }));
     figures.extend(gauges.iter().map(|Gauge { name, mean, spread, .. }| {
         let is_spare = |field| matches!(field, "MemAvailable" | "MemFree" | "SwapFree" | "CmaFree");
         let higher_is_better =
             name.unit == "Hz" || matches!(name.probe(), Some(&Probe::Meminfo(field)) if is_spare(field));
-        (name.clone(), Kind::Gauge, higher_is_better, Side { value: *mean, spread: *spread, coverage: 1.0 })
+        (
+            name.clone(),
+            Kind::Gauge,
+            higher_is_better,
+            Side { value: *mean, spread: *spread, coverage: 1.0, short: false },
+        )
     }));
     figures
 }

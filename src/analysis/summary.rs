@@ -217,9 +217,11 @@ impl Visitor for Summariser {
         }
         for stored in annotations.marks.iter().filter(|mark| mark.kind() != mark::Kind::App) {
             let (kind, time_ns) = (stored.kind(), self.binner.clock.relative(stored.time_ns));
-            let kept = self.facts.mark(Mark { kind, time_ns, name: annotations.names[stored.name as usize].clone() });
-            if let Some(phaser) = self.phaser.as_mut().filter(|_| kept && kind == mark::Kind::BootPhase) {
-                phaser.windows.divide_at(time_ns);
+            let name = &annotations.names[stored.name as usize];
+            let kept = self.facts.mark(Mark { kind, time_ns, name: name.clone() });
+            let phaser = self.phaser.as_mut().filter(|_| kept && kind == mark::Kind::BootPhase);
+            if phaser.is_some_and(|phaser| !phaser.windows.divide_at(time_ns)) {
+                self.facts.notes.push(format!("the milestone `{name}` was stored too late to begin a phase"));
             }
         }
         self.each_binner(|binner| binner.annotations(header, annotations))

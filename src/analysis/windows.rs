@@ -65,6 +65,8 @@ pub struct Windows {
     /// The window that took the latest value, and will most likely take the next.
     current: usize,
     waiting: VecDeque<(usize, Range<u64>, Amount)>,
+    /// The latest end among the values that wait no more.
+    shared_to: u64,
     /// So that a new window is allocated once.
     pub keys: usize,
 }
@@ -72,7 +74,15 @@ pub struct Windows {
 impl Windows {
     pub fn new(slicing: Slicing, range: Range<u64>) -> Windows {
         let open = matches!(slicing, Slicing::Whole | Slicing::AtMarks).then(|| Window::over(range.clone()));
-        Windows { slicing, range, open: open.into_iter().collect(), current: 0, waiting: VecDeque::new(), keys: 0 }
+        Windows {
+            slicing,
+            range,
+            open: open.into_iter().collect(),
+            current: 0,
+            waiting: VecDeque::new(),
+            shared_to: 0,
+            keys: 0,
+        }
     }
 
     /// `span` is not empty.
@@ -100,6 +110,7 @@ impl Windows {
         while self.waiting.len() > keep
             && let Some((key, span, amount)) = self.waiting.pop_front()
         {
+            self.shared_to = self.shared_to.max(span.end);
             self.share(key, span, amount);
         }
     }
@@ -149,12 +160,16 @@ impl Windows {
         Some(position)
     }
 
-    /// Starts a new window at `time`.
-    pub fn divide_at(&mut self, time: u64) {
+    /// Starts a new window at `time`, unless values from after it have been shared out already.
+    pub fn divide_at(&mut self, time: u64) -> bool {
+        if time < self.shared_to {
+            return false;
+        }
         if let Some(position) = self.window_at(time).filter(|&position| self.open[position].span.start < time) {
             let end = std::mem::replace(&mut self.open[position].span.end, time);
             self.open.insert(position + 1, Window::over(time..end));
         }
+        true
     }
 
     /// Gives up the oldest window if it ends by `time`, or if too many are open. Later values for it are left out.

@@ -54,7 +54,7 @@ fn parse_gate(text: &str) -> std::result::Result<Gate, &'static str> {
 }
 
 impl Gate {
-    /// Why it fails, if it does. So does a figure that one trace lacks: a gate must not open because counting broke.
+    /// Why it fails, if it does. So does a missing or short figure: a gate must not open because counting broke.
     fn check(&self, comparison: &Comparison) -> Result<Option<String>> {
         let Gate { name, pct: limit, .. } = self;
         let Some(change) = comparison.find(name) else {
@@ -66,6 +66,9 @@ impl Gate {
                 if change.base.is_none() { "base" } else { "new" }
             )));
         };
+        if change.new.is_some_and(|new| new.short) {
+            return Ok(Some(format!("{name} may be too low in the new trace, which lost data")));
+        }
         let worse_by = if self.limits_a_fall.unwrap_or(change.higher_is_better) { -pct } else { pct };
         let noise = if change.is_beyond_noise() == Some(false) {
             "; that is within the noise, so more runs may clear it"

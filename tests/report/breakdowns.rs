@@ -1,0 +1,152 @@
+//! By place, by thread, by section and by phase of boot.
+
+use std::fs;
+
+use serde_json::{Value, json};
+
+use crate::scene::{On, Scene, TICK, assert_near, assert_says, at};
+use crate::support::succeed;
+use crate::support::synthetic::Body;
+use crate::support::synthetic::proto::{self, mark, request::Scope};
+
+const FAULTS: &str = "PERF_SW_PAGE_FAULTS";
+const CYCLES: &str = "PERF_HW_CPU_CYCLES";
+
+/// Each group's total of one event.
+fn split(scene: &Scene, by: &str, event: &str) -> Value {
+    let report = scene.saved().json(&["--by", by]);
+    report["groups"].as_object().unwrap().iter().map(|(name, group)| (name, group["totals"][event].clone())).collect()
+}
+
+#[test]
+fn cpus_add_up_to_cores_clusters_and_sockets() {
+    let mut scene = Scene::system();
+    for cpu in &mut scene.machine().cpus {
+        (cpu.core, cpu.socket) = (cpu.number / 2, cpu.number / 7);
+    }
+    for (cpu, count) in [(0, 1), (1, 20), (4, 300), (7, 4000)] {
+        scene.counts(On::Cpu(cpu), &[("page-faults", count)]);
+    }
+    assert_eq!(split(&scene, "cpu", FAULTS), json!({ "cpu0": 1, "cpu1": 20, "cpu4": 300, "cpu7": 4000 }));
+    assert_eq!(split(&scene, "core", FAULTS), json!({ "core0": 21, "core2": 300, "core3": 4000 }));
+    assert_eq!(split(&scene, "cluster", FAULTS), json!({ "cluster0": 21, "cluster1": 300, "cluster2": 4000 }));
+    assert_eq!(split(&scene, "socket", FAULTS), json!({ "socket0": 321, "socket1": 4000 }));
+}
+
+#[test]
+fn a_tasks_counts_go_to_the_clusters_of_their_pmus_and_no_finer() {
+    let mut scene = Scene::command();
+    scene.machine().pmus.pop();
+    scene.machine().pmus[1].cpus.push(7);
+    scene.counts(On::Pmu("little"), &[("cycles", 100), ("instructions", 50)]);
+    scene.counts(On::Pmu("mid"), &[("cycles", 300), ("instructions", 750)]).counts(On::Anywhere, &[("page-faults", 9)]);
+    assert_eq!(split(&scene, "cluster", CYCLES), json!({ "cluster0": 100, "cluster1-2": 300 }));
+    let text = scene.saved().text(&["--by", "cluster"]);
+    assert_says(&text, "cluster0 0-3 100 50 0.500 cluster1-2 4-7 300 750 2.500");
+    assert_says(&text, "Not counted by cluster: page-faults. Record with --per-cpu");
+}
+
+#[test]
+fn threads_are_named_and_the_busiest_comes_first() {
+    let mut scene = Scene::command();
+    scene.counts(On::Thread(501, "idle"), &[("task-clock", 1_000_000), ("page-faults", 1)]);
+    scene.counts(On::Thread(502, "render"), &[("task-clock", 9_000_000), ("page-faults", 2)]);
+    assert_eq!(split(&scene, "thread", FAULTS), json!({ "idle-501": 1, "render-502": 2 }));
+    assert_says(&scene.saved().text(&["--by", "thread"]), "render-502 9.00 ms 2 0.090 idle-501");
+
+    let whole = Scene::command().counts(On::Anywhere, &[("page-faults", 1)]).saved();
+    assert_says(&whole.text(&["--by", "thread"]), "record a target with --per-thread");
+}
+
+fn app(counters: &[&str], sections: Vec<proto::Section>) -> Scene {
+    let mut scene = Scene::system();
+    (scene.request().scope, scene.request().pid) = (Scope::OwnProcess.into(), Some(500));
+    let counter = |name: &&str| proto::SectionCounter { event: scene.event(name), source: proto::Source::Perf.into() };
+    let counters = counters.iter().map(counter).collect();
+    let names = vec!["frame".into(), "draw".into()];
+    let thread = proto::Annotations { pid: Some(500), tid: Some(500), names, counters, sections, ..Default::default() };
+    scene.records.push(Body::Annotations(thread));
+    scene.end_ns = at(4) as i64;
+    scene
+}
+
+fn section(name: u32, parents: &[u32], duration_ns: u64, inner_duration_ns: u64, counts: &[i64]) -> proto::Section {
+    let (parents, counts) = (parents.to_vec(), counts.to_vec());
+    proto::Section { name, parents, start_ns: at(0), duration_ns, inner_duration_ns, counts, ..Default::default() }
+}
+
+#[test]
+fn sections_have_calls_total_self_median_p95_and_metrics() {
+    let mut sections: Vec<_> = (1..=100).map(|length| section(1, &[0], length * 1000, 0, &[10, 25])).collect();
+    // A call whose instructions were not counted must not dilute the ratio.
+    sections[0].counts = vec![1000, -1];
+    sections.push(section(0, &[], 6_000_000, 5_050_000, &[4000, 3000]));
+    let saved = app(&["cycles", "instructions"], sections).saved();
+    let groups = &saved.json(&["--by", "section"])["groups"];
+    let times =
+        |name: &str| ["calls", "total_ns", "self_ns", "median_ns", "p95_ns"].map(|key| groups[name][key].clone());
+    assert_eq!(times("draw"), [100, 5_050_000, 5_050_000, 50_000, 95_000]);
+    assert_eq!(times("frame"), [1, 6_000_000, 950_000, 6_000_000, 6_000_000]);
+    assert_eq!([&groups["draw"]["metrics"]["ipc"], &groups["frame"]["metrics"]["ipc"]], [2.5, 0.75]);
+    assert_says(&saved.text(&["--by", "section"]), "frame 1 6.00 ms 950 µs 6.00 ms 6.00 ms 4,000 3,000 0.750");
+}
+
+#[test]
+fn a_recursive_section_is_not_counted_twice() {
+    let scene = app(&["page-faults"], vec![section(0, &[0], 400, 0, &[4]), section(0, &[], 1000, 400, &[10])]);
+    let frame = &scene.saved().json(&["--by", "section"])["groups"]["frame"];
+    assert_eq!([&frame["calls"], &frame["total_ns"], &frame["self_ns"], &frame["totals"][FAULTS]], [2, 1000, 1000, 10]);
+}
+
+#[test]
+fn an_agents_trace_gives_an_apps_sections_estimated_counts() {
+    let saved = app(&["page-faults"], vec![section(0, &[], 2 * TICK as u64, 0, &[7])]).saved();
+    let mut agent = Scene::command();
+    agent.request().scope = Scope::App.into();
+    agent.ticks(On::Pmu("big"), &["cycles", "instructions"], &[&[100, 300], &[100, 100], &[5000, 1], &[5000, 1]]);
+    fs::write(saved.0.path().join("agent.ctap"), agent.bytes()).unwrap();
+    let report = succeed(&saved.0, &["report", "agent.ctap", "t.ctap", "--by", "section", "--json"]).stdout;
+    let report: Value = serde_json::from_str(&report).unwrap();
+    let frame = &report["groups"]["frame"];
+    assert_eq!([&frame["totals"][FAULTS], &frame["totals"][CYCLES], &report["totals"][CYCLES]], [7, 200, 10_200]);
+    assert_near(&frame["metrics"]["ipc"], 2.0);
+    assert!(frame["coverage"][CYCLES].as_f64().unwrap() < 1.0 && frame["coverage"][FAULTS].is_null(), "{frame}");
+}
+
+fn boot_with(scene: &mut Scene, milestones: [(&str, u64); 2]) {
+    scene.request().boot = true;
+    let kind = mark::Kind::BootPhase.into();
+    let marks =
+        (0..).zip(milestones).map(|(name, (_, time_ns))| proto::Mark { name, time_ns, kind, source: 0 }).collect();
+    let names = milestones.map(|(name, _)| name.to_owned()).into();
+    scene.records.push(Body::Annotations(proto::Annotations { names, marks, ..Default::default() }));
+}
+
+#[test]
+fn each_phase_of_a_boot_has_its_length_cpu_use_faults_frequency_and_memory() {
+    const MIB: i64 = 1 << 20;
+    let mut scene = Scene::system();
+    scene.ticks(On::Cpu(7), &["busy", "page-faults"], &[&[TICK, 1], &[TICK / 2, 20], &[0, 300], &[TICK / 10, 4000]]);
+    scene.gauge("freq", Some(7), &[500_000_000, 1_000_000_000, 3_000_000_000, 500_000_000]);
+    scene.gauge("available", None, &[900 * MIB, 800 * MIB, 700 * MIB, 600 * MIB]);
+    boot_with(&mut scene, [("early-init", at(1)), ("boot completed", at(3))]);
+
+    let phases = &scene.saved().json(&[])["phases"];
+    let figure = |pointer: &str| -> Value { (0..3).map(|at| phases[at].pointer(pointer).unwrap().clone()).collect() };
+    assert_eq!(figure("/name"), json!(["power-on", "early-init", "boot completed"]));
+    assert_eq!(figure("/length_ns"), json!([at(1), 2 * TICK, TICK]));
+    assert_eq!(figure("/metrics/cpus_utilized"), json!([1.0, 0.25, 0.1]));
+    assert_eq!(figure("/totals/PERF_SW_PAGE_FAULTS"), json!([1, 320, 4000]));
+    assert_says(&scene.saved().text(&[]), "early-init 100.100 s 200 ms 0.25 320 700 MiB 2.00 GHz");
+}
+
+#[test]
+fn a_milestone_that_is_stored_too_late_to_divide_by_is_named() {
+    let mut scene = Scene::system();
+    let events: Vec<String> = (1..=100).map(|number| format!("r{number}")).collect();
+    scene.ticks(On::Cpu(0), &events.iter().map(String::as_str).collect::<Vec<_>>(), &[&[1; 100][..]; 4200]);
+    boot_with(&mut scene, [("forgotten", at(10)), ("timely", at(4000))]);
+    let report = scene.saved().json(&[]);
+    assert_eq!([0, 1].map(|phase| report["phases"][phase]["totals"]["r1"].clone()), [4000, 200]);
+    assert_says(&report["notes"].to_string(), "forgotten");
+}

@@ -1,0 +1,105 @@
+//! `compare`
+
+use std::fs;
+
+use serde_json::{Value, json};
+
+use crate::scene::{On, Saved, Scene, TICK, assert_near, assert_says};
+use crate::support::{Finished, run};
+
+const CYCLES: &str = "PERF_HW_CPU_CYCLES";
+
+/// A run for each count of cycles, of 1,000 instructions on the big core.
+fn runs(cycles: &[i64], change: impl Fn(&mut Scene)) -> Vec<u8> {
+    let one = |(run, &cycles)| {
+        let mut scene = Scene::command();
+        scene.run(run, 0).ticks(On::Pmu("big"), &["cycles", "instructions"], &[&[cycles, 1000, TICK, 0]]);
+        change(&mut scene);
+        scene.bytes()
+    };
+    (0..).zip(cycles).flat_map(one).collect()
+}
+
+fn plain(cycles: &[i64]) -> Vec<u8> {
+    runs(cycles, |_| {})
+}
+
+fn compare(base: &[u8], new: &[u8], flags: &[&str]) -> Finished {
+    let saved = Saved::of(base);
+    fs::write(saved.0.path().join("new.ctap"), new).unwrap();
+    run(&saved.0, &[&["compare", "t.ctap", "new.ctap"], flags].concat())
+}
+
+#[test]
+fn repeats_give_welchs_confidence_interval() {
+    let (base, new) = (plain(&[990, 1000, 1010]), plain(&[1090, 1100, 1110]));
+    let report: Value = serde_json::from_str(&compare(&base, &new, &["--json"]).stdout).unwrap();
+    let cycles = &report["changes"][CYCLES];
+    // Four degrees of freedom, and a standard error of 10 x sqrt(2/3) cycles in 1,000.
+    let margin = 2.776 * (2f64 / 3.0).sqrt();
+    assert_near(&cycles["change_pct"], 10.0);
+    assert_near(&cycles["interval_pct"][0], 10.0 - margin);
+    assert_eq!((&cycles["beyond_noise"], &report["warnings"]), (&json!(true), &json!([])));
+    assert_says(&compare(&base, &new, &[]).stdout, "cycles 1,000 1,100 +10.00% +7.73% to +12.27% higher");
+    assert_says(&compare(&base, &plain(&[900, 1010, 1120]), &[]).stdout, "within noise");
+    assert_says(&compare(&base, &plain(&[1100]), &[]).stdout, "Noise is unknown");
+}
+
+#[test]
+fn a_gate_fails_on_a_change_for_the_worse_only() {
+    let (fast, slow) = (plain(&[1000]), plain(&[1100]));
+    for (base, new, gate, code) in [
+        (&fast, &slow, "cycles=9", 1),
+        (&fast, &slow, "cycles=10", 0),
+        (&fast, &slow, "0x1a = 9.5%", 1),
+        (&slow, &fast, "cycles=5", 0),
+        (&slow, &fast, "cycles=-5", 1),
+        (&fast, &slow, "IPC=5", 1),
+        (&slow, &fast, "ipc=5", 0),
+        (&fast, &slow, "elapsed=0", 0),
+        (&fast, &slow, "cycels=5", 2),
+        (&fast, &slow, "cycles=nan", 2),
+    ] {
+        let finished = compare(base, new, &["--fail-over", gate]);
+        assert_eq!(finished.code, Some(code), "{gate}: {}", finished.stderr);
+    }
+    assert_says(
+        &compare(&fast, &slow, &["--fail-over", "cycles=9"]).stderr,
+        "cycles changed +10.00%, past the limit of 9%",
+    );
+}
+
+#[test]
+fn a_gate_does_not_open_because_counting_broke() {
+    let base = plain(&[1000]);
+    let uncounted = runs(&[0], |scene| scene.streams[0].1[0][3..].copy_from_slice(&[0, TICK]));
+    let finished = compare(&base, &uncounted, &["--fail-over", "cycles=5"]);
+    assert_eq!(finished.code, Some(1));
+    assert_says(&finished.stderr, "cycles has no value in the new trace");
+
+    let finished = compare(&base, &base[..base.len() - 5], &["--fail-over", "cycles=5"]);
+    assert_eq!(finished.code, Some(1));
+    assert_says(&finished.stderr, "cycles may be too low in the new trace");
+}
+
+#[test]
+fn what_else_differed_is_warned_of() {
+    let warnings = |change: &dyn Fn(&mut Scene)| {
+        let usual = |scene: &mut Scene| {
+            scene.ticks(On::Pmu("little"), &["cycles"], &[&[0, 0, 0]]).gauge("freq", Some(7), &[3_000_000_000]);
+        };
+        let changed = runs(&[1000], |scene| {
+            usual(scene);
+            change(scene);
+        });
+        compare(&runs(&[1000], usual), &changed, &[]).stdout
+    };
+    assert!(!warnings(&|_| {}).contains("\n- "));
+    assert_says(&warnings(&|scene| _ = scene.gauge("cap", Some(7), &[1_000_000_000])), "The new run was throttled");
+    assert_says(&warnings(&|scene| scene.streams[2].1[0][1] /= 2), "frequency of CPU 7 went from 3.00 GHz to 1.50 GHz");
+    assert_says(
+        &warnings(&|scene| scene.streams[1].1[0][2] = TICK),
+        "other clusters: the share of CPUs 0-3 went from 0% to 50%",
+    );
+    assert_says(&warnings(&|scene| scene.machine().model = "Tablet".into()), "another device: Tablet");
+}

@@ -1,0 +1,127 @@
+//! `report --html`, as a browser sees it.
+
+use std::fs;
+use std::process::Command;
+
+use serde_json::{Value, json};
+
+use crate::scene::{On, Scene, TICK, assert_says, at};
+use crate::support::synthetic::Body;
+use crate::support::synthetic::proto::{self, gap::Cause};
+use crate::support::{self, Finished};
+
+const MARKUP: &str = "</svg></title><img src=x onerror=alert(1)><script>alert(1)</script>&amp;";
+
+/// Loads the page into a frame, and reports on what was laid out there.
+const INSPECTOR: &str = r#"<iframe src="page.html" width="1100" onload="
+  const page = this.contentDocument, all = selector => [...page.querySelectorAll(selector)];
+  const drawn = figure => [...figure.querySelectorAll('polyline')].filter(line => line.getAttribute('stroke') == '#0072B2');
+  document.body.textContent = 'FOUND' + encodeURIComponent(JSON.stringify({
+    order: all('section').sort((a, b) => a.offsetTop - b.offsetTop).map(section => section.id),
+    findings: all('#findings li').map(item => item.innerText).join(' '),
+    charts: all('figure').map(figure => ({
+      caption: figure.querySelector('figcaption').textContent,
+      left: drawn(figure)[0].getBoundingClientRect().left,
+      right: drawn(figure).at(-1).getBoundingClientRect().right,
+      stretches: drawn(figure).length,
+    })),
+    active: all('script, img, link, iframe, object, [src], [href]').length,
+    requests: this.contentWindow.performance.getEntriesByType('resource').length,
+    heading: page.querySelector('h1').innerText,
+    tables: page.querySelector('#tables').innerText,
+  })) + 'FOUND'"></iframe>"#;
+
+fn troubled_phone() -> Scene {
+    let mut scene = Scene::system();
+    scene.machine().model = MARKUP.into();
+    let over = |value: &dyn Fn(i64) -> i64| (0..100).map(value).collect::<Vec<_>>();
+    let throttled = over(&|tick| if tick < 60 { 3_000_000_000 } else { 1_500_000_000 });
+    scene.gauge("freq", Some(7), &throttled).gauge("cap", Some(7), &throttled);
+    scene.gauge("thermal", None, &over(&|tick| 40_000 + 400 * tick)).latest_stream().columns[0].label = MARKUP.into();
+    scene.ticks(On::Cpu(7), &["cache-references", "cache-misses", "busy"], &[&[1000, 300, TICK / 2][..]; 100]);
+    scene.gauge("available", None, &over(&|tick| (2000 - 10 * tick) << 20));
+    scene.streams[4].1.drain(40..50);
+    let gap =
+        proto::Gap { cause: Cause::QueueFull.into(), start_ns: at(40), end_ns: Some(at(50)), ..Default::default() };
+    scene.records.push(Body::Gap(gap));
+    scene
+}
+
+#[test]
+fn a_browser_shows_findings_then_charts_on_one_axis_then_tables_and_runs_nothing() {
+    if !support::have_program("chromium") {
+        return;
+    }
+    let saved = troubled_phone().saved();
+    assert_eq!(saved.text(&["--html", "page.html"]), "");
+    fs::write(saved.0.path().join("inspector.html"), INSPECTOR).unwrap();
+    let mut browser = Command::new("chromium");
+    browser.current_dir(&saved.0).args([
+        "--headless",
+        "--disable-gpu",
+        "--disable-quic",
+        "--no-first-run",
+        "--disable-sync",
+    ]);
+    browser.args(["--disable-background-networking", "--disable-component-update", "--user-data-dir=profile"]);
+    // Chromium will not start as root with its sandbox.
+    browser.args(Command::new("id").arg("-u").output().unwrap().stdout.eq(b"0\n").then_some("--no-sandbox"));
+    let inspector = format!("file://{}/inspector.html", saved.0.path().display());
+    let dumped =
+        Finished::from(browser.args(["--allow-file-access-from-files", "--dump-dom", &inspector]).output().unwrap());
+    let found = dumped.stdout.split("FOUND").nth(1).unwrap_or_else(|| panic!("{dumped:?}"));
+    let found: Value = serde_json::from_slice(&percent_decoded(found)).unwrap_or_else(|_| panic!("{dumped:?}"));
+
+    assert_eq!(found["order"], json!(["findings", "charts", "tables"]));
+    for words in
+        ["Throttled", "worst miss ratio is cache_miss_pct: 30.00%", "MemAvailable fell by 990 MiB", "Lost data"]
+    {
+        assert_says(found["findings"].as_str().unwrap(), words);
+    }
+    let charts = found["charts"].as_array().unwrap();
+    let captions = [
+        "CPU 7 1.50 GHz to 3.00 GHz cap",
+        &format!("Temperature {MARKUP}"),
+        "CPUs busy 0.50",
+        "Misses cache 30.0%",
+        "MemAvailable",
+    ];
+    assert_eq!(charts.len(), captions.len(), "{found}");
+    for (chart, caption) in charts.iter().zip(captions) {
+        assert_says(chart["caption"].as_str().unwrap(), caption);
+        assert_eq!((&chart["left"], &chart["right"]), (&charts[0]["left"], &charts[0]["right"]));
+        assert_eq!(chart["stretches"], if caption == "MemAvailable" { 2 } else { 1 }, "{caption}");
+    }
+    assert!(charts[0]["right"].as_f64().unwrap() - charts[0]["left"].as_f64().unwrap() > 800.0);
+    assert_eq!([&found["active"], &found["requests"]], [0, 0]);
+    assert_says(found["heading"].as_str().unwrap(), MARKUP);
+    assert_says(found["tables"].as_str().unwrap(), "30,000 cache-misses");
+}
+
+fn percent_decoded(text: &str) -> Vec<u8> {
+    let mut parts = text.split('%');
+    let first = parts.next().unwrap().bytes();
+    first
+        .chain(parts.flat_map(|part| u8::from_str_radix(&part[..2], 16).into_iter().chain(part[2..].bytes())))
+        .collect()
+}
+
+#[test]
+fn one_samples_peak_survives_in_a_long_traces_small_page() {
+    let (mut faults, mut memory) = (vec![&[10][..]; 20_000], vec![1 << 30; 20_000]);
+    (faults[12_345], memory[777]) = (&[9000], 5 << 20);
+    let saved = Scene::system().ticks(On::Cpu(0), &["page-faults"], &faults).gauge("available", None, &memory).saved();
+    let page = saved.text(&["--html", "-"]);
+    assert!(page.len() < 50_000, "{}", page.len());
+    for words in ["to 90.0K", "5.00 MiB to 1.00 GiB"] {
+        assert_says(&page, words);
+    }
+    // Each band reaches across nearly the whole height of its chart, which is about 100.
+    let bands: Vec<&str> = page.lines().filter(|line| line.starts_with("<polygon")).collect();
+    assert_eq!(bands.len(), 2);
+    for band in bands {
+        let corners = band.split("points=\"").nth(1).unwrap().split(' ');
+        let heights: Vec<i32> = corners.filter_map(|corner| corner.split_once(',')?.1.parse().ok()).collect();
+        assert!(heights.iter().max().unwrap() - heights.iter().min().unwrap() > 90, "{band}");
+    }
+}

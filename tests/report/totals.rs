@@ -1,0 +1,201 @@
+//! Totals, gauges, ranges, intervals, repeats, and the forms in which they are printed.
+
+use serde_json::{Value, json};
+
+use crate::scene::{On, Saved, Scene, TICK, assert_near, assert_says, at};
+use crate::support::synthetic::Body;
+use crate::support::synthetic::proto::{self, gap::Cause, refusal::Verdict};
+
+const FAULTS: &str = "PERF_SW_PAGE_FAULTS";
+const CYCLES: &str = "PERF_HW_CPU_CYCLES";
+const GHZ: i64 = 1_000_000_000;
+
+#[test]
+fn the_table_is_aligned_grouped_and_scaled() {
+    let mut scene = Scene::command();
+    scene.counts(On::Anywhere, &[("task-clock", TICK / 2), ("page-faults", 1234)]);
+    scene.ticks(On::Pmu("big"), &["cycles", "r11"], &[&[50_000_000, 30_000_000_000_000, TICK / 4, TICK / 4]]);
+    let expected = "\
+`./work` on Synthetic phone
+
+             Count  Event
+          50.00 ms  task-clock    0.500  CPUs utilized
+             1,234  page-faults  24.680  K/sec
+       100,000,000  cycles        2.000  GHz            estimated from 50%
+60,000,000,000,000  r11           1.200  P/sec          estimated from 50%
+         100.00 ms  elapsed
+";
+    let saved = scene.saved();
+    assert_eq!(saved.text(&[]), expected);
+    assert_eq!(saved.text(&["-o", "out.txt"]), "");
+    assert_eq!(std::fs::read_to_string(saved.0.path().join("out.txt")).unwrap(), expected);
+}
+
+#[test]
+fn absent_not_counted_lost_and_zero_are_told_apart() {
+    let mut scene = Scene::system();
+    scene.ticks(On::Cpu(0), &["cycles"], &[&[0, 0, TICK]]).counts(On::Cpu(0), &[("page-faults", 5)]);
+    scene.counts(On::Cpu(0), &[("r1", 0)]);
+    let events = vec![scene.event("instructions")];
+    let refusal = proto::Refusal { events, verdict: Verdict::Absent.into(), reason: "no PMU".into(), cpus: vec![] };
+    scene.header.refusals.push(refusal);
+    let gap =
+        proto::Gap { cause: Cause::ReadFailed.into(), start_ns: at(0), end_ns: Some(at(1)), ..Default::default() };
+    scene.records.push(Body::Gap(proto::Gap { streams: vec![1], ..gap }));
+
+    let (text, report) = (scene.saved().text(&[]), scene.saved().json(&[]));
+    for words in ["<not counted> cycles", "<not supported> instructions", "0 r1", "/sec incomplete", "Lost data: 1 gap"]
+    {
+        assert_says(&text, words);
+    }
+    assert_eq!(report["totals"], json!({ FAULTS: 5, "r1": 0 }));
+    assert_eq!((&report["not_counted"], &report["incomplete"]), (&json!([CYCLES]), &json!([FAULTS])));
+    assert_eq!(report["refused"][0]["reason"], "no PMU");
+}
+
+#[test]
+fn a_total_past_the_precision_of_a_float_is_exact() {
+    let count = (1 << 60) + 1;
+    assert_eq!(Scene::system().counts(On::Cpu(0), &[("r1", count)]).saved().json(&[])["totals"]["r1"], count);
+}
+
+#[test]
+fn frequency_has_a_time_weighted_mean_residency_and_time_under_a_lowered_cap() {
+    let mut scene = Scene::system();
+    scene.gauge("cap", Some(7), &[3 * GHZ, 3 * GHZ, 3 * GHZ, GHZ, GHZ]);
+    // Written on change: 3 GHz for three ticks, then 1 GHz to the end.
+    scene.gauge("freq", Some(7), &[GHZ]);
+    (scene.latest_stream().period_ns, scene.latest_stream().start) = (0, vec![at(0) as i64, 3 * GHZ]);
+    scene.streams[1].1[0][0] = at(3) as i64;
+
+    let cluster = &scene.saved().json(&[])["frequency"]["cluster2"];
+    assert_eq!([&cluster["min"], &cluster["mean"], &cluster["max"]], [GHZ, 2_200_000_000, 3 * GHZ]);
+    assert_eq!(cluster["residency"], json!([{ "hz": GHZ, "ns": 2 * TICK }, { "hz": 3 * GHZ, "ns": 3 * TICK }]));
+    assert_eq!(cluster["cap"]["lowered_ns"], 2 * TICK);
+    assert_says(&scene.saved().text(&[]), "Throttled: the cap of CPU 7 was lowered for 200 ms (40% of the time)");
+}
+
+#[test]
+fn a_gauge_is_not_held_across_a_gap() {
+    let mut scene = Scene::system();
+    scene.gauge("available", None, &[100; 10]);
+    scene.streams[0].1 = vec![vec![at(0) as i64, 100], vec![at(9) as i64, 300]];
+    assert_eq!(
+        scene.saved().json(&[])["gauges"]["MEMINFO_MEMAVAILABLE"],
+        json!({ "min": 100, "mean": 200, "max": 300 })
+    );
+}
+
+fn four_ticks() -> Saved {
+    let mut scene = Scene::system();
+    scene.ticks(On::Cpu(0), &["page-faults"], &[&[10], &[200], &[3000], &[40_001]]);
+    scene.gauge("available", None, &[1, 2, 3, 4]).saved()
+}
+
+#[test]
+fn a_time_range_takes_its_share() {
+    let saved = four_ticks();
+    let report = saved.json(&["--from", "100ms", "--to", "250ms"]);
+    assert_eq!((&report["totals"][FAULTS], &report["elapsed_ns"]), (&json!(1700), &json!(150_000_000)));
+    assert_eq!(report["gauges"]["MEMINFO_MEMAVAILABLE"]["max"], 3);
+    for (flags, words) in [(["--from", "9s"], "ends before --from"), (["--to", "0s"], "range is empty")] {
+        let refused = saved.report(&flags);
+        assert_eq!((refused.code, refused.stdout.as_str()), (Some(2), ""));
+        assert_says(&refused.stderr, words);
+    }
+}
+
+#[test]
+fn intervals_add_up_to_the_total() {
+    let saved = four_ticks();
+    let faults = |length: &str| -> Vec<i64> {
+        let count = |line: &str| serde_json::from_str::<Value>(line).unwrap()["totals"][FAULTS].as_i64().unwrap();
+        saved.text(&["--json", "-I", length]).lines().map(count).collect()
+    };
+    assert_eq!(faults("200ms"), [210, 43_001]);
+    assert_eq!(faults("70ms").iter().sum::<i64>(), 43_211);
+    assert_says(&saved.text(&["-I", "200ms"]), "0.400 s 43,001 page-faults 215.005 K/sec");
+}
+
+fn repeats(counts: &[i64]) -> Saved {
+    let run = |(run, &count)| Scene::command().run(run, 0).counts(On::Anywhere, &[("page-faults", count)]).bytes();
+    Saved::of(&(0..).zip(counts).flat_map(run).collect::<Vec<u8>>())
+}
+
+#[test]
+fn repeats_give_the_mean_and_its_relative_standard_error() {
+    let saved = repeats(&[90, 100, 110]);
+    let report = saved.json(&[]);
+    assert_eq!([&report["totals"][FAULTS], &report["runs"], &report["elapsed_ns"]], [100, 3, TICK]);
+    assert_near(&report["relative_error_pct"][FAULTS], 10.0 / 3f64.sqrt());
+    assert_says(&saved.text(&[]), "100 page-faults 1.000 K/sec ±5.77%");
+    assert_eq!(saved.text(&["-x,"]), "100,,page-faults,5.77%,100000000,100.00,1.000,K/sec\n");
+}
+
+#[test]
+fn passes_add_events_and_count_none_twice() {
+    let (mut first, mut second) = (Scene::command(), Scene::command());
+    first.run(0, 0).counts(On::Pmu("big"), &[("cycles", 1000), ("instructions", 2000)]);
+    second.run(0, 1).counts(On::Pmu("big"), &[("instructions", 4000), ("cache-misses", 8)]);
+    second.latest_stream().columns[0].operand_copy = true;
+    let report = Saved::of(&[first.bytes(), second.bytes()].concat()).json(&[]);
+    assert_eq!(report["totals"], json!({ CYCLES: 1000, "PERF_HW_INSTRUCTIONS": 2000, "PERF_HW_CACHE_MISSES": 8 }));
+    assert_eq!(report["metrics"], json!({ "ipc": 2.0, "cache_mpki": 2.0 }));
+    assert_eq!([&report["runs"], &report["elapsed_ns"]], [1, TICK]);
+}
+
+#[test]
+fn perfs_columns_and_keys_are_kept() {
+    let mut scene = Scene::system();
+    scene.ticks(On::Cpu(5), &["cycles", "instructions"], &[&[100, 150, TICK / 2, TICK / 2]]);
+    let saved = scene.saved();
+    let last = |flags: &[&str]| saved.text(flags).lines().last().unwrap().to_owned();
+    assert_eq!(last(&["-x;"]), "300;;instructions;50000000;50.00;1.500;insn per cycle");
+    assert_eq!(
+        last(&["-x,", "-I", "100ms", "--by", "cpu"]),
+        "     0.100000000,CPU5,300,,instructions,50000000,50.00,1.500,insn per cycle"
+    );
+    assert_eq!(last(&["-x,", "--by", "cluster"]), "S0-D0-CLS1,3,300,,instructions,50000000,50.00,1.500,insn per cycle");
+    let expected = json!({
+        "interval": 0.1, "cpu": "5", "counter-value": "300.000000", "unit": "", "event": "instructions",
+        "event-runtime": 50_000_000, "pcnt-running": 50.0, "metric-value": "1.500000", "metric-unit": "insn per cycle",
+    });
+    assert_eq!(serde_json::from_str::<Value>(&last(&["-j", "-I", "100ms", "--by", "cpu"])).unwrap(), expected);
+}
+
+#[test]
+fn the_recorders_own_cost_is_shown() {
+    let mut scene = Scene::system();
+    scene.gauge("available", None, &[1; 10]);
+    let clocks = Some(proto::Clocks { boottime_ns: at(10), ..Default::default() });
+    scene.records.push(Body::Status(proto::Status { clocks, cpu_ns: 2_500_000, ticks: 10, late_ticks: 2, wakeups: 8 }));
+    assert_says(
+        &scene.saved().text(&[]),
+        "2.50 ms of CPU time (0.25% of one CPU) in 8 wake-ups; 2 of 10 ticks came late",
+    );
+    let expected = json!({ "cpu_ns": 2_500_000, "ticks": 10, "late_ticks": 2, "wakeups": 8 });
+    assert_eq!(scene.saved().json(&[])["overhead"], expected);
+}
+
+#[test]
+fn a_cut_trace_gives_what_survives_and_says_so() {
+    let trace = Scene::system().ticks(On::Cpu(0), &["page-faults"], &[&[1], &[2], &[4], &[8]]).bytes();
+    let finished = Saved::of(&trace[..trace.len() - 40]).report(&["--json"]);
+    let report: Value = serde_json::from_str(&finished.stdout).unwrap();
+    assert_eq!((finished.code, &report["totals"][FAULTS], &report["damaged"]), (Some(0), &json!(7), &json!(true)));
+    assert_says(&finished.stderr, "cut");
+}
+
+#[test]
+fn names_stay_text_on_a_terminal_and_in_a_spreadsheet() {
+    let mut scene = Scene::command();
+    scene.machine().model = "phone\x1b[2J\u{9b}".into();
+    scene.counts(On::Thread(501, "=1+1,\x1b]0;x\x07\u{202e}"), &[("page-faults", 1)]);
+    scene.counts(On::Thread(502, "plain"), &[("page-faults", 1)]);
+    let saved = scene.saved();
+    for format in [&[][..], &["--json"], &["-j"], &["-x,"], &["-I", "1s"]] {
+        let text = saved.text(&[format, &["--by", "thread"]].concat());
+        assert!(text.contains("1+1") && !text.contains(['\x1b', '\x07', '\u{9b}', '\u{202e}']), "{text:?}");
+    }
+    assert!(saved.text(&["-x,", "--by", "thread"]).starts_with("'=1+1_"));
+}

@@ -10,6 +10,15 @@ mod trace;
 mod units;
 mod values;
 
+#[cfg(collector)]
+mod collect;
+#[cfg(collector)]
+mod kernel;
+#[cfg(collector)]
+mod machine;
+#[cfg(collector)]
+mod plan;
+
 #[cfg(feature = "host")]
 mod analysis;
 #[cfg(feature = "host")]

@@ -71,7 +71,13 @@ pub fn main() -> ExitCode {
 
 fn run(command: &Command) -> Result<u8> {
     match command {
+        Command::List(OnDevice { args, device }) if device.names_a_device() => {
+            device::run_agent(device, &args.to_args()?)
+        }
         Command::List(OnDevice { args, .. }) => list::run(args),
+        Command::Doctor(OnDevice { args, device }) if device.names_a_device() => {
+            device::run_agent(device, &args.to_args())
+        }
         Command::Doctor(OnDevice { args, .. }) => doctor::run(args),
         Command::Record(on) => {
             let destination = Destination::named(on.args.output.as_deref());

@@ -40,6 +40,11 @@ use std::process::ExitCode;
 
 use crate::error::Result;
 
+#[cfg(not(collector))]
+fn needs_linux() -> crate::Error {
+    crate::Error::usage("this machine does not run Linux: name a device with --adb or --ssh HOST")
+}
+
 fn exit_code(outcome: Result<u8>) -> ExitCode {
     ExitCode::from(outcome.unwrap_or_else(|error| {
         log::error!("{error}");

@@ -39,3 +39,15 @@ pub fn jiffy_ns() -> u64 {
 pub fn procfs_tick_ns() -> u64 {
     SECOND / procfs::ticks_per_second()
 }
+
+/// The CPU time of any process, its ended threads included.
+pub fn cpu_ns_of_process(pid: u32) -> Option<u64> {
+    // What clock_getcpuclockid gives, without its system call: the kernel's MAKE_PROCESS_CPUCLOCK(pid, CPUCLOCK_SCHED).
+    let clock = (!(pid as libc::clockid_t) << 3) | 2;
+    // SAFETY: all zeros is a valid timespec, and the call only fills it in.
+    let (result, time) = unsafe {
+        let mut time: libc::timespec = std::mem::zeroed();
+        (libc::clock_gettime(clock, &mut time), time)
+    };
+    (result == 0).then(|| time.tv_sec as u64 * SECOND + time.tv_nsec as u64)
+}

@@ -42,7 +42,11 @@ impl Group {
         let mut counters: Vec<Box<dyn Counter>> = Vec::new();
         for code in added_leader.into_iter().chain(members.iter().map(|member| member.code)) {
             let leader = counters.first().map(Box::as_ref);
-            let options = Options { disabled: leader.is_none(), enable_on_exec: options.enable_on_exec && leader.is_none(), ..options };
+            let options = Options {
+                disabled: leader.is_none(),
+                enable_on_exec: options.enable_on_exec && leader.is_none(),
+                ..options
+            };
             counters.push(kernel.open(code, options, place, leader)?);
         }
         let words = vec![0; HEAD_WORDS + counters.len() + TIMER_WORDS];
@@ -93,6 +97,13 @@ pub struct Residency {
     _sibling: Box<dyn Counter>,
 }
 
+#[derive(Clone, Copy)]
+pub struct Times {
+    /// How long the task ran, on any CPU.
+    pub enabled_ns: u64,
+    pub resident_ns: u64,
+}
+
 impl Residency {
     pub const DESCRIPTORS: usize = 2;
 
@@ -110,8 +121,12 @@ impl Residency {
         self.leader.set_enabled(true)
     }
 
-    pub fn read_ns(&self) -> io::Result<u64> {
+    pub fn read(&self) -> io::Result<Times> {
         let mut words = [0; HEAD_WORDS + Self::DESCRIPTORS];
-        if self.leader.read(&mut words)? > HEAD_WORDS { Ok(words[2]) } else { Err(io::ErrorKind::UnexpectedEof.into()) }
+        if self.leader.read(&mut words)? > HEAD_WORDS {
+            Ok(Times { enabled_ns: words[1], resident_ns: words[2] })
+        } else {
+            Err(io::ErrorKind::UnexpectedEof.into())
+        }
     }
 }

@@ -69,11 +69,19 @@ impl Kernel for Linux {
         clock::monotonic_ns()
     }
 
-    fn open(&self, code: Code, options: Options, place: Place, leader: Option<&dyn Counter>) -> io::Result<Box<dyn Counter>> {
+    fn open(
+        &self,
+        code: Code,
+        options: Options,
+        place: Place,
+        leader: Option<&dyn Counter>,
+    ) -> io::Result<Box<dyn Counter>> {
         let mut attr = attributes(code, options);
         let [task, cpu] = [place.task, place.cpu].map(|number| number.map_or(-1, |number| number as i32));
         // SAFETY: `attr` is a whole structure that states its own size.
-        let descriptor = checked(unsafe { perf_event_open(&mut attr, task, cpu, leader.map_or(-1, Counter::descriptor), CLOSE_ON_EXEC) })?;
+        let descriptor = checked(unsafe {
+            perf_event_open(&mut attr, task, cpu, leader.map_or(-1, Counter::descriptor), CLOSE_ON_EXEC)
+        })?;
         // SAFETY: the descriptor is new, and nothing else owns it.
         Ok(Box::new(PerfEvent(unsafe { OwnedFd::from_raw_fd(descriptor) })))
     }

@@ -6,8 +6,6 @@ pub mod hotplug;
 mod linux;
 mod perf_abi;
 mod ring;
-#[cfg(test)]
-pub mod simulated;
 
 use std::io;
 
@@ -63,7 +61,13 @@ pub trait Kernel: Send + Sync {
 
     fn monotonic_ns(&self) -> u64;
 
-    fn open(&self, code: Code, options: Options, place: Place, leader: Option<&dyn Counter>) -> io::Result<Box<dyn Counter>>;
+    fn open(
+        &self,
+        code: Code,
+        options: Options,
+        place: Place,
+        leader: Option<&dyn Counter>,
+    ) -> io::Result<Box<dyn Counter>>;
 
     /// Runs `work` on a thread that is held to `cpu`.
     fn on_cpu(&self, cpu: u32, work: &mut (dyn FnMut() + Send)) -> io::Result<()>;

@@ -57,7 +57,13 @@ mod arm {
         set_use_clockid = 25
     );
 
-    pub unsafe fn perf_event_open(attr: *mut perf_event_attr, pid: pid_t, cpu: c_int, group: c_int, flags: c_ulong) -> c_int {
+    pub unsafe fn perf_event_open(
+        attr: *mut perf_event_attr,
+        pid: pid_t,
+        cpu: c_int,
+        group: c_int,
+        flags: c_ulong,
+    ) -> c_int {
         // SAFETY: the caller passes a valid structure.
         unsafe { libc::syscall(libc::SYS_perf_event_open, attr, pid, cpu, group, flags) as c_int }
     }

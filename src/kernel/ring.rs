@@ -16,7 +16,11 @@ const RECORD_SAMPLE: u32 = 9;
 
 pub enum RingRecord<'a> {
     /// `group` is laid out as `Counter::read` gives it. The idle task has pid 0.
-    Sample { pid: u32, monotonic_ns: u64, group: &'a [u64] },
+    Sample {
+        pid: u32,
+        monotonic_ns: u64,
+        group: &'a [u64],
+    },
     Lost,
     Throttled,
 }
@@ -36,7 +40,9 @@ impl Ring {
         let page = rustix::param::page_size();
         let data = bytes.next_power_of_two().max(page);
         // SAFETY: a new mapping, at an address of the kernel's choice.
-        let mapping = unsafe { mmap(std::ptr::null_mut(), page + data, ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED, event, 0)? };
+        let mapping = unsafe {
+            mmap(std::ptr::null_mut(), page + data, ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED, event, 0)?
+        };
         Ok(Ring { mapping: mapping.cast(), control_words: page / 8, data_words: data / 8, record: Vec::new() })
     }
 
@@ -63,7 +69,9 @@ impl Ring {
             record.clear();
             record.extend((1..words).map(|word| self.data(position + word)));
             match (header as u32, &record[..]) {
-                (RECORD_SAMPLE, [task, time, group @ ..]) => take(RingRecord::Sample { pid: *task as u32, monotonic_ns: *time, group }),
+                (RECORD_SAMPLE, [task, time, group @ ..]) => {
+                    take(RingRecord::Sample { pid: *task as u32, monotonic_ns: *time, group })
+                }
                 (RECORD_LOST, _) => take(RingRecord::Lost),
                 (RECORD_THROTTLE, _) => take(RingRecord::Throttled),
                 _ => {}

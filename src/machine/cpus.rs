@@ -16,7 +16,9 @@ pub fn parse_list(text: &str) -> Option<Vec<u32>> {
     let mut cpus = Vec::new();
     for range in text.split([',', ' ', '\n']).filter(|range| !range.is_empty()) {
         let (first, last) = range.split_once('-').unwrap_or((range, range));
-        cpus.extend(first.parse::<u32>().ok()?..=last.parse::<u32>().ok().filter(|&last| (last as usize) < limits::CPUS)?);
+        cpus.extend(
+            first.parse::<u32>().ok()?..=last.parse::<u32>().ok().filter(|&last| (last as usize) < limits::CPUS)?,
+        );
     }
     cpus.sort_unstable();
     cpus.dedup();
@@ -34,7 +36,8 @@ pub fn online(root: &Root) -> Option<Vec<u32>> {
 pub fn present(root: &Root) -> Vec<u32> {
     let folders = || {
         let names = names_in(&root.path(FOLDER)).ok()?;
-        let numbers = names.iter().filter_map(|name| name.strip_prefix("cpu")).filter(|rest| rest.parse::<u32>().is_ok());
+        let numbers =
+            names.iter().filter_map(|name| name.strip_prefix("cpu")).filter(|rest| rest.parse::<u32>().is_ok());
         parse_list(&numbers.collect::<Vec<_>>().join(","))
     };
     // Early in boot there is no sysfs yet.
@@ -62,15 +65,19 @@ pub fn describe(root: &Root, present: &[u32], pmus: &[Pmu]) -> Vec<proto::Cpu> {
         sets
     };
     let first_of = |sets: &[Vec<u32>], cpu: u32| sets.iter().find(|set| set.contains(&cpu)).map(|set| set[0]);
-    let (policies, packages, cores) = (sets("cpufreq/related_cpus"), sets("topology/core_siblings_list"), sets("topology/thread_siblings_list"));
+    let (policies, packages, cores) =
+        (sets("cpufreq/related_cpus"), sets("topology/core_siblings_list"), sets("topology/thread_siblings_list"));
     // Where each CPU has a policy of its own, as on x86, policies say nothing about clusters.
     let policies_are_clusters = policies.iter().any(|policy| policy.len() > 1);
 
     let (mut core_keys, mut cluster_keys, mut socket_keys) = (Vec::new(), Vec::new(), Vec::new());
     let describe = |&number: &u32| {
         let policy = first_of(&policies, number);
-        let hertz = |file: &str| policy.and_then(|first| root.number::<u64>(&path(first, file))).map_or(0, |khz| khz.saturating_mul(1000));
-        let package: Option<i64> = first_of(&packages, number).and_then(|first| root.number(&path(first, "topology/physical_package_id")));
+        let hertz = |file: &str| {
+            policy.and_then(|first| root.number::<u64>(&path(first, file))).map_or(0, |khz| khz.saturating_mul(1000))
+        };
+        let package: Option<i64> =
+            first_of(&packages, number).and_then(|first| root.number(&path(first, "topology/physical_package_id")));
         let cluster = policy.filter(|_| policies_are_clusters).ok_or_else(|| {
             let capacity: Option<u32> = root.number(&path(number, "cpu_capacity"));
             (package, pmus.iter().position(|pmu| pmu.cpus.contains(&number)), capacity)

@@ -23,7 +23,8 @@ pub fn android_property(name: &str) -> Option<String> {
     let mut value = [0u8; libc::PROP_VALUE_MAX as usize];
     // SAFETY: `name` ends in NUL, and `value` has the size that bionic asks for.
     let length = unsafe { libc::__system_property_get(name.as_ptr(), value.as_mut_ptr().cast()) };
-    Some(String::from_utf8_lossy(value.get(..usize::try_from(length).ok()?)?).into_owned()).filter(|value| !value.is_empty())
+    Some(String::from_utf8_lossy(value.get(..usize::try_from(length).ok()?)?).into_owned())
+        .filter(|value| !value.is_empty())
 }
 
 pub fn boot_id(root: &Root) -> String {
@@ -35,10 +36,18 @@ pub fn describe(root: &Root) -> proto::Machine {
     let system = rustix::system::uname();
     // uname answers where an app may not read the files, but it cannot speak for a dump.
     let named = |own: &std::ffi::CStr, file: &str| {
-        if root.is_real() { own.to_string_lossy().into_owned() } else { root.text(&format!("proc/sys/kernel/{file}")).unwrap_or_default() }
+        if root.is_real() {
+            own.to_string_lossy().into_owned()
+        } else {
+            root.text(&format!("proc/sys/kernel/{file}")).unwrap_or_default()
+        }
     };
     let property = |name: &str| root.is_real().then(|| android_property(name)).flatten();
-    let board = || ["sys/firmware/devicetree/base/model", "sys/class/dmi/id/product_name"].iter().find_map(|file| root.text(file).ok());
+    let board = || {
+        ["sys/firmware/devicetree/base/model", "sys/class/dmi/id/product_name"]
+            .iter()
+            .find_map(|file| root.text(file).ok())
+    };
     proto::Machine {
         hostname: named(system.nodename(), "hostname"),
         kernel_release: named(system.release(), "osrelease"),

@@ -25,7 +25,8 @@ pub fn of_cpus(root: &Root, present: &[u32]) -> Vec<Pmu> {
     let names = names_in(&root.path(FOLDER)).unwrap_or_default();
     let of_cores = names.iter().filter(|name| *name == "cpu" || root.path(&format!("{FOLDER}/{name}/cpus")).exists());
     // If one is hidden all are, so that no CPU seems to lack a PMU.
-    let mut pmus = of_cores.map(|name| Pmu::read(root, name, present)).collect::<io::Result<Vec<_>>>().unwrap_or_default();
+    let mut pmus =
+        of_cores.map(|name| Pmu::read(root, name, present)).collect::<io::Result<Vec<_>>>().unwrap_or_default();
     pmus.retain(|pmu| !pmu.cpus.is_empty());
     pmus.sort_by_key(|pmu| pmu.cpus[0]);
     pmus
@@ -51,7 +52,13 @@ impl Pmu {
         };
         let (cores, uncore) = (mask("cpus")?, mask("cpumask")?);
         let is_uncore = cores.is_none() && uncore.is_some();
-        Ok(Pmu { name: name.to_owned(), kind, cpus: cores.or(uncore).unwrap_or_else(|| present.to_vec()), is_uncore, folder })
+        Ok(Pmu {
+            name: name.to_owned(),
+            kind,
+            cpus: cores.or(uncore).unwrap_or_else(|| present.to_vec()),
+            is_uncore,
+            folder,
+        })
     }
 
     fn text(&self, relative: &str) -> Option<String> {
@@ -75,8 +82,13 @@ impl Pmu {
     pub fn lacks_raw_event(&self, config: u64) -> bool {
         let number = config & 0xffff;
         let is_common = (1..0x40).contains(&number) || (0x4000..0x4040).contains(&number);
-        let listed = |name: &String| self.text(&format!("events/{name}")).and_then(|terms| parse_number(terms.strip_prefix("event=")?));
-        self.is_arm_pmuv3() && is_common && names_in(&self.folder.join("events")).is_ok_and(|names| !names.iter().any(|name| listed(name) == Some(number)))
+        let listed = |name: &String| {
+            self.text(&format!("events/{name}")).and_then(|terms| parse_number(terms.strip_prefix("event=")?))
+        };
+        self.is_arm_pmuv3()
+            && is_common
+            && names_in(&self.folder.join("events"))
+                .is_ok_and(|names| !names.iter().any(|name| listed(name) == Some(number)))
     }
 
     /// Encodes `name` or `event=0x11,umask=1` as the three config words, with the multiplier that sysfs gives the counts.
@@ -87,7 +99,10 @@ impl Pmu {
                 self.apply(term, &mut config)?;
                 continue;
             };
-            definition.split(',').filter(|term| !term.ends_with("=?")).try_for_each(|term| self.apply(term, &mut config))?;
+            definition
+                .split(',')
+                .filter(|term| !term.ends_with("=?"))
+                .try_for_each(|term| self.apply(term, &mut config))?;
             // A fractional scale, as of an energy counter, would need a unit of its own: those counts stay raw.
             multiplier = self.text(&format!("events/{term}.scale")).and_then(|scale| scale.parse().ok()).unwrap_or(1);
         }
@@ -98,10 +113,14 @@ impl Pmu {
         const WORDS: [&str; 3] = ["config", "config1", "config2"];
         let (field, value) = term.split_once('=').unwrap_or((term, "1"));
         let mut value = parse_number(value).ok_or_else(|| format!("`{value}` in `{term}` is not a number"))?;
-        let format = if WORDS.contains(&field) { Some(format!("{field}:0-63")) } else { self.text(&format!("format/{field}")) };
+        let format =
+            if WORDS.contains(&field) { Some(format!("{field}:0-63")) } else { self.text(&format!("format/{field}")) };
         let format = format.ok_or_else(|| format!("PMU {} lists no event or field `{field}`", self.name))?;
-        let layout = format.split_once(':').and_then(|(word, bits)| Some((WORDS.iter().position(|known| *known == word)?, parse_list(bits)?)));
-        let (word, bits) = layout.ok_or_else(|| format!("PMU {} gives `{field}` the unknown format `{format}`", self.name))?;
+        let layout = format
+            .split_once(':')
+            .and_then(|(word, bits)| Some((WORDS.iter().position(|known| *known == word)?, parse_list(bits)?)));
+        let (word, bits) =
+            layout.ok_or_else(|| format!("PMU {} gives `{field}` the unknown format `{format}`", self.name))?;
         for bit in bits.into_iter().filter(|&bit| bit < 64) {
             config[word] = config[word] & !(1 << bit) | (value & 1) << bit;
             value >>= 1;

@@ -52,7 +52,16 @@ impl Targets {
         // Pids are those of the running kernel, which a dump's proc/ knows nothing of.
         let procfs = if root.path("proc/self").exists() { root.path("proc") } else { PathBuf::from("/proc") };
         let loadavg = KeptFile::open(&procfs.join("loadavg")).ok().filter(|_| !matches!(scope, Scope::System));
-        let mut targets = Targets { procfs, scope: scope.clone(), targets: Vec::new(), seen: BTreeMap::new(), loadavg, newest_pid: None, refreshed_ns: 0, generation: 0 };
+        let mut targets = Targets {
+            procfs,
+            scope: scope.clone(),
+            targets: Vec::new(),
+            seen: BTreeMap::new(),
+            loadavg,
+            newest_pid: None,
+            refreshed_ns: 0,
+            generation: 0,
+        };
         let pid = match *scope {
             Scope::Process(pid) | Scope::Command(pid) => Some(pid),
             Scope::OwnProcess => Some(std::process::id()),
@@ -89,7 +98,12 @@ impl Targets {
 
     /// The target and its descendants, oldest first.
     pub fn processes_of(&self, target: u32) -> Vec<u32> {
-        let mut members: Vec<_> = self.seen.iter().filter(|(_, seen)| seen.target == Some(target)).map(|(&pid, seen)| (seen.born_ns, pid)).collect();
+        let mut members: Vec<_> = self
+            .seen
+            .iter()
+            .filter(|(_, seen)| seen.target == Some(target))
+            .map(|(&pid, seen)| (seen.born_ns, pid))
+            .collect();
         members.sort_unstable();
         members.into_iter().map(|(_, pid)| pid).collect()
     }
@@ -157,7 +171,9 @@ impl Targets {
 
     fn adopt_descendants(&mut self) {
         loop {
-            let adoptable = |(&pid, seen): (&u32, &Seen)| Some((pid, self.seen.get(&seen.parent).filter(|_| seen.target.is_none())?.target?));
+            let adoptable = |(&pid, seen): (&u32, &Seen)| {
+                Some((pid, self.seen.get(&seen.parent).filter(|_| seen.target.is_none())?.target?))
+            };
             let adopted: Vec<(u32, u32)> = self.seen.iter().filter_map(adoptable).collect();
             if adopted.is_empty() {
                 return;
@@ -175,7 +191,8 @@ impl Targets {
             self.seen.retain(|_, seen| seen.target.is_none_or(|target| !ended.contains(&target)));
             self.generation += 1;
         }
-        let mut candidates: Vec<_> = self.seen.iter().filter(|(_, seen)| seen.may_be_renamed).map(|(&pid, seen)| (seen.born_ns, pid)).collect();
+        let mut candidates: Vec<_> =
+            self.seen.iter().filter(|(_, seen)| seen.may_be_renamed).map(|(&pid, seen)| (seen.born_ns, pid)).collect();
         candidates.sort_unstable();
         for (born_ns, pid) in candidates {
             let line = read_text(&self.process_file(pid, "cmdline")).unwrap_or_default();
@@ -203,7 +220,12 @@ impl Targets {
 }
 
 pub fn exists(pid: u32) -> bool {
-    rustix::process::Pid::from_raw(pid as i32).is_some_and(|pid| rustix::process::test_kill_process(pid) != Err(rustix::io::Errno::SRCH))
+    rustix::process::Pid::from_raw(pid as i32)
+        .is_some_and(|pid| rustix::process::test_kill_process(pid) != Err(rustix::io::Errno::SRCH))
+}
+
+pub fn process_of_thread(tid: u32) -> Option<u32> {
+    Some(Process::new(tid as i32).ok()?.status().ok()?.tgid as u32)
 }
 
 fn numbers_in(folder: &Path) -> Option<Vec<u32>> {
@@ -232,7 +254,21 @@ impl Stat<'_> {
         for (slot, field) in numbers.iter_mut().zip(fields.skip(6)) {
             *slot = number(field)?;
         }
-        let [minor, child_minor, major, child_major, user, system, child_user, child_system, _, _, threads, _, born_ticks] = numbers;
+        let [
+            minor,
+            child_minor,
+            major,
+            child_major,
+            user,
+            system,
+            child_user,
+            child_system,
+            _,
+            _,
+            threads,
+            _,
+            born_ticks,
+        ] = numbers;
         let (own, children) = ([minor, major, user + system], [child_minor, child_major, child_user + child_system]);
         Some(Stat { name: text.get(open + 1..close)?, has_ended, own, children, threads, born_ticks })
     }

@@ -13,16 +13,20 @@ use super::files::Root;
 pub struct Tracefs(OwnedFd);
 
 impl Tracefs {
+    /// Root can have it even where it is not mounted.
     pub fn find(root: &Root) -> io::Result<Tracefs> {
+        let may_mount = root.is_real() && rustix::process::geteuid().is_root();
+        Self::mounted(root).or_else(|error| may_mount.then(Self::mount_privately).and_then(Result::ok).ok_or(error))
+    }
+
+    pub fn mounted(root: &Root) -> io::Result<Tracefs> {
         let mounted = |relative: &str| -> io::Result<Tracefs> {
-            let folder = fs::open(root.path(relative), OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
+            let folder =
+                fs::open(root.path(relative), OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
             fs::accessat(&folder, "events", Access::EXISTS, AtFlags::empty())?;
             Ok(Tracefs(folder))
         };
-        mounted("sys/kernel/tracing").or_else(|error| {
-            let private = || if root.is_real() && rustix::process::geteuid().is_root() { Self::mount_privately().ok() } else { None };
-            mounted("sys/kernel/debug/tracing").ok().or_else(private).ok_or(error)
-        })
+        mounted("sys/kernel/tracing").or_else(|error| mounted("sys/kernel/debug/tracing").or(Err(error)))
     }
 
     /// A mount that is attached nowhere, and goes with its descriptor.
@@ -30,6 +34,13 @@ impl Tracefs {
         let context = fsopen("tracefs", FsOpenFlags::FSOPEN_CLOEXEC)?;
         fsconfig_create(&context)?;
         Ok(Tracefs(fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::empty())?))
+    }
+
+    /// False for a copy of its files.
+    pub fn is_live(&self) -> bool {
+        const TRACEFS: u32 = 0x7472_6163;
+        const DEBUGFS: u32 = 0x6462_6720;
+        fs::fstatfs(&self.0).is_ok_and(|system| [TRACEFS, DEBUGFS].contains(&(system.f_type as u32)))
     }
 
     pub fn open(&self, relative: &str, flags: OFlags) -> io::Result<File> {

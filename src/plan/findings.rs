@@ -30,7 +30,9 @@ impl Wanted {
             add(&selected.event, request.period_ns_of(selected));
         }
         for selected in &request.selection.events {
-            if let (Probe::SysfsFrequency(None) | Probe::FtraceFrequency(None), Some(every)) = (&selected.event.probe, selected.event.id) {
+            if let (Probe::SysfsFrequency(None) | Probe::FtraceFrequency(None), Some(every)) =
+                (&selected.event.probe, selected.event.id)
+            {
                 let cores = cpus.iter().filter_map(|&cpu| table::by_id(table::frequency_of_cpu(every, cpu)));
                 cores.for_each(|core| add(core, request.period_ns_of(selected)));
             }
@@ -82,7 +84,12 @@ impl Findings {
     pub fn refuse_on(&mut self, wanted: &Wanted, Refused { verdict, reason }: &Refused, cpus: Vec<u32>) {
         match self.refusals.iter_mut().find(|known| known.reason == *reason && known.cpus == cpus) {
             Some(known) => known.events.push(wanted.position),
-            None => self.refusals.push(proto::Refusal { events: vec![wanted.position], verdict: (*verdict).into(), reason: reason.clone(), cpus }),
+            None => self.refusals.push(proto::Refusal {
+                events: vec![wanted.position],
+                verdict: (*verdict).into(),
+                reason: reason.clone(),
+                cpus,
+            }),
         }
     }
 

@@ -22,7 +22,10 @@ pub fn plan_hardware(context: &Context, wanted: &[Wanted], findings: &mut Findin
         let for_any_cpu = for_any_cpu.filter(|members| residency_is_reliable(context, &offer, &members[0]));
         let only_by_cpu = for_any_cpu.is_none();
         let members = for_any_cpu.unwrap_or_else(|| offer.members.clone());
-        let events: Vec<&Event> = members.iter().filter_map(|member| Some(&wanted.iter().find(|one| one.position == member.event)?.event)).collect();
+        let events: Vec<&Event> = members
+            .iter()
+            .filter_map(|member| Some(&wanted.iter().find(|one| one.position == member.event)?.event))
+            .collect();
         let chosen = |group: &[usize]| -> Vec<Member> { group.iter().map(|&index| members[index].clone()).collect() };
         let packed = pack(members.len(), &bundles(context, &events), |group| fits(context, &offer, &chosen(group)));
 
@@ -34,11 +37,32 @@ pub fn plan_hardware(context: &Context, wanted: &[Wanted], findings: &mut Findin
             cpus: offer.cpus,
             scheduled: true,
             only_by_cpu,
-            takes_turns: offer.of_cores && context.request.counters.is_some_and(|limit| groups.iter().flatten().count() > limit),
+            takes_turns: offer.of_cores
+                && context.request.counters.is_some_and(|limit| groups.iter().flatten().count() > limit),
             groups,
         }
     };
-    CounterPlan { domains: offers::gather(context, wanted, findings).into_iter().map(domain).collect(), trials: Vec::new() }
+    CounterPlan {
+        domains: offers::gather(context, wanted, findings).into_iter().map(domain).collect(),
+        trials: Vec::new(),
+    }
+}
+
+/// Grants or refuses each event, without the trials that packing takes.
+pub fn judge_hardware(context: &Context, wanted: &[Wanted], findings: &mut Findings) {
+    offers::gather(context, wanted, findings);
+}
+
+/// How many copies of an event run together, on each PMU that has it. Gives each PMU's name and CPUs too.
+pub fn free_counters(context: &Context, event: &Wanted) -> Vec<(String, Vec<u32>, usize)> {
+    const MOST: usize = 32;
+    let offers = offers::gather(context, std::slice::from_ref(event), &mut Findings::default());
+    let measure = |offer: Offer| {
+        let free =
+            (1..=MOST).take_while(|&copies| fits(context, &offer, &vec![offer.members[0].clone(); copies])).count();
+        (offer.pmu.map(|pmu| pmu.name).unwrap_or_default(), offer.cpus, free)
+    };
+    offers.into_iter().map(measure).collect()
 }
 
 /// Divides the events that can be had into sets that each run without rotation on every PMU. Gives their positions.
@@ -50,7 +74,8 @@ pub fn plan_passes(context: &Context, wanted: &[Wanted]) -> Vec<Vec<u32>> {
     let fits_everywhere = |pass: &[usize]| {
         let pass = positions(pass);
         offers.iter().all(|offer| {
-            let members: Vec<Member> = offer.members.iter().filter(|member| pass.contains(&member.event)).cloned().collect();
+            let members: Vec<Member> =
+                offer.members.iter().filter(|member| pass.contains(&member.event)).cloned().collect();
             members.is_empty() || fits(context, offer, &members)
         })
     };
@@ -101,7 +126,13 @@ fn fits(context: &Context, offer: &Offer, members: &[Member]) -> bool {
         context.kernel.on_cpu(cpu, &mut || ran = runs(Place { task: Some(0), cpu: Some(cpu) })).ok()?;
         Some(ran)
     };
-    let mut trials = offer.cpus.iter().filter(|cpu| context.machine.online.contains(cpu)).filter_map(runs_on).take(CPUS_TRIED).peekable();
+    let mut trials = offer
+        .cpus
+        .iter()
+        .filter(|cpu| context.machine.online.contains(cpu))
+        .filter_map(runs_on)
+        .take(CPUS_TRIED)
+        .peekable();
     if trials.peek().is_some() { trials.all(|ran| ran) } else { members.len() <= UNTRIED_GROUP }
 }
 
@@ -111,9 +142,10 @@ fn residency_is_reliable(context: &Context, offer: &Offer, member: &Member) -> b
     let mut stands_still = offer.cpus == context.machine.cpu_numbers();
     let mut trial = || {
         let running_ns = || -> io::Result<u64> {
-            let residency = Residency::open(&*context.kernel, member, Place { task: Some(0), cpu: None }, Options::default())?;
+            let residency =
+                Residency::open(&*context.kernel, member, Place { task: Some(0), cpu: None }, Options::default())?;
             residency.enable()?;
-            residency.read_ns()
+            Ok(residency.read()?.resident_ns)
         };
         stands_still = running_ns().is_ok_and(|running_ns| running_ns == 0);
     };

@@ -10,7 +10,7 @@ mod software;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 pub use findings::{Findings, Refused, Wanted};
-pub use hardware::{plan_hardware, plan_passes};
+pub use hardware::{free_counters, judge_hardware, plan_hardware, plan_passes};
 pub use refusals::unreadable;
 pub use software::{Fallback, plan_software};
 

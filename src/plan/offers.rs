@@ -10,7 +10,8 @@ use crate::units::cpu_list;
 
 /// Arm's numbers for the generic hardware events, by their config. Branches and the cache events are missing on
 /// purpose: the kernel's choice for those differs between its versions and between cores.
-const ARM_NUMBERS: [(u64, u64); 8] = [(0, 0x11), (1, 0x08), (2, 0x04), (3, 0x03), (5, 0x10), (6, 0x1d), (7, 0x23), (8, 0x24)];
+const ARM_NUMBERS: [(u64, u64); 8] =
+    [(0, 0x11), (1, 0x08), (2, 0x04), (3, 0x03), (5, 0x10), (6, 0x1d), (7, 0x23), (8, 0x24)];
 
 /// A PMU, or where PMUs are hidden, one CPU.
 pub struct Offer {
@@ -23,7 +24,8 @@ pub struct Offer {
 
 impl Offer {
     pub fn of_cores(context: &Context) -> Vec<Offer> {
-        let offer = |pmu: Option<&Pmu>, cpus: Vec<u32>| Offer { pmu: pmu.cloned(), cpus, of_cores: true, members: Vec::new() };
+        let offer =
+            |pmu: Option<&Pmu>, cpus: Vec<u32>| Offer { pmu: pmu.cloned(), cpus, of_cores: true, members: Vec::new() };
         match &context.machine.pmus[..] {
             [] => context.machine.cpus.iter().map(|cpu| offer(None, vec![cpu.number])).collect(),
             pmus => pmus.iter().map(|pmu| offer(Some(pmu), pmu.cpus.clone())).collect(),
@@ -37,11 +39,19 @@ impl Offer {
 
     fn encode(&self, context: &Context, wanted: &Wanted) -> Result<Member, Refused> {
         let code = |kind, config| Code::new(kind, config, wanted.event.modifiers);
-        let mut member = Member { event: wanted.position, code: code(TYPE_RAW, 0), multiplier: 1, operand_copy: wanted.operand_copy, needs_leader: None };
+        let mut member = Member {
+            event: wanted.position,
+            code: code(TYPE_RAW, 0),
+            multiplier: 1,
+            operand_copy: wanted.operand_copy,
+            needs_leader: None,
+        };
         match (wanted.event.perf(), &self.pmu) {
             (Some(PerfEvent::Hardware(config)), _) => member.code = code(TYPE_HARDWARE, *config),
             (Some(PerfEvent::Cache(config)), _) => member.code = code(TYPE_CACHE, *config),
-            (Some(PerfEvent::Raw(config)), pmu) => member.code = code(pmu.as_ref().map_or(TYPE_RAW, |pmu| pmu.kind), *config),
+            (Some(PerfEvent::Raw(config)), pmu) => {
+                member.code = code(pmu.as_ref().map_or(TYPE_RAW, |pmu| pmu.kind), *config)
+            }
             (Some(PerfEvent::Pmu { terms, .. }), Some(pmu)) => {
                 member.code.kind = pmu.kind;
                 (member.code.config, member.multiplier) = pmu.encode(terms).map_err(Refused::absent)?;
@@ -52,7 +62,9 @@ impl Offer {
             _ => return Err(Refused::absent(NO_PMU)),
         }
         match &self.pmu {
-            Some(pmu) if member.code.kind == pmu.kind && pmu.lacks_raw_event(member.code.config[0]) => Err(Refused::absent(NOT_OFFERED)),
+            Some(pmu) if member.code.kind == pmu.kind && pmu.lacks_raw_event(member.code.config[0]) => {
+                Err(Refused::absent(NOT_OFFERED))
+            }
             _ => Ok(member),
         }
     }
@@ -85,9 +97,15 @@ impl Offer {
             }
             // Linux 6.6 takes the PMU in the upper half of a generic event's config. Earlier kernels need Arm's number.
             let extended = Code::new(kind, config | u64::from(pmu.kind) << 32, modifiers);
-            let number = ARM_NUMBERS.iter().find(|(generic, _)| *generic == config && kind == TYPE_HARDWARE && pmu.is_arm_pmuv3());
+            let number = ARM_NUMBERS
+                .iter()
+                .find(|(generic, _)| *generic == config && kind == TYPE_HARDWARE && pmu.is_arm_pmuv3());
             let codes = [Some(extended), number.map(|&(_, number)| Code::new(pmu.kind, number, modifiers))];
-            codes.into_iter().flatten().map(|code| Member { code, ..member.clone() }).find(|member| try_open(context, member, place).is_ok())
+            codes
+                .into_iter()
+                .flatten()
+                .map(|code| Member { code, ..member.clone() })
+                .find(|member| try_open(context, member, place).is_ok())
         };
         self.members.iter().map(recode).collect()
     }
@@ -112,11 +130,14 @@ fn addressed(context: &Context, wanted: &Wanted, offers: &mut Vec<Offer>) -> Res
         Some(PerfEvent::Pmu { pmu, .. }) if !pmu.eq_ignore_ascii_case("cpu") => pmu,
         _ => return Ok((0..offers.len()).filter(|&index| offers[index].of_cores).collect()),
     };
-    if let Some(index) = offers.iter().position(|offer| offer.pmu.as_ref().is_some_and(|pmu| pmu.name.eq_ignore_ascii_case(name))) {
+    if let Some(index) =
+        offers.iter().position(|offer| offer.pmu.as_ref().is_some_and(|pmu| pmu.name.eq_ignore_ascii_case(name)))
+    {
         return Ok(vec![index]);
     }
-    let pmu = Pmu::find(&context.machine.root, name, &context.machine.cpu_numbers())
-        .map_err(|error| if is_denial(&error) { hidden() } else { Refused::absent(format!("this machine has no PMU named {name}")) })?;
+    let pmu = Pmu::find(&context.machine.root, name, &context.machine.cpu_numbers()).map_err(|error| {
+        if is_denial(&error) { hidden() } else { Refused::absent(format!("this machine has no PMU named {name}")) }
+    })?;
     if pmu.is_uncore && !context.is_system_wide() {
         return Err(Refused::absent(format!("PMU {name} belongs to no core, so it counts only system-wide")));
     }
@@ -135,7 +156,12 @@ pub fn gather(context: &Context, wanted: &[Wanted], findings: &mut Findings) -> 
     offers
 }
 
-fn gather_event(context: &Context, wanted: &Wanted, offers: &mut Vec<Offer>, findings: &mut Findings) -> Result<(), Refused> {
+fn gather_event(
+    context: &Context,
+    wanted: &Wanted,
+    offers: &mut Vec<Offer>,
+    findings: &mut Findings,
+) -> Result<(), Refused> {
     let addressed = addressed(context, wanted, offers)?;
     let outcomes: Vec<_> = addressed.iter().map(|&index| (index, offers[index].try_event(context, wanted))).collect();
     let first_refusal = outcomes.iter().find_map(|(_, outcome)| outcome.clone().err());
@@ -162,10 +188,15 @@ fn gather_event(context: &Context, wanted: &Wanted, offers: &mut Vec<Offer>, fin
         }
         offer.members.push(member);
     }
-    let named_one_pmu = matches!(wanted.event.perf(), Some(PerfEvent::Pmu { pmu, .. }) if !pmu.eq_ignore_ascii_case("cpu"));
+    let named_one_pmu =
+        matches!(wanted.event.perf(), Some(PerfEvent::Pmu { pmu, .. }) if !pmu.eq_ignore_ascii_case("cpu"));
     if !lacking.is_empty() && !named_one_pmu {
         let why = first_refusal.map_or_else(|| "no PMU covers them".to_owned(), |refused| refused.reason);
-        findings.refuse_on(wanted, &Refused::absent(format!("not counted on CPUs {}: {why}", cpu_list(&lacking))), lacking);
+        findings.refuse_on(
+            wanted,
+            &Refused::absent(format!("not counted on CPUs {}: {why}", cpu_list(&lacking))),
+            lacking,
+        );
     }
     Ok(())
 }

@@ -12,13 +12,15 @@ pub fn pack(count: usize, bundles: &[Vec<usize>], mut fits: impl FnMut(&[usize])
     }
     let mut groups: Vec<Vec<usize>> = Vec::new();
     for bundle in bundles.iter().map(Vec::as_slice).chain(all.chunks(1)) {
-        let lacking = |group: &[usize]| -> Vec<usize> { bundle.iter().copied().filter(|event| !group.contains(event)).collect() };
+        let lacking =
+            |group: &[usize]| -> Vec<usize> { bundle.iter().copied().filter(|event| !group.contains(event)).collect() };
         if groups.iter().any(|group| lacking(group).is_empty()) {
             continue;
         }
         let mut by_overlap: Vec<usize> = (0..groups.len()).collect();
         by_overlap.sort_by_key(|&index| lacking(&groups[index]).len());
-        let mut enlarged = by_overlap.into_iter().map(|index| (index, [groups[index].clone(), lacking(&groups[index])].concat()));
+        let mut enlarged =
+            by_overlap.into_iter().map(|index| (index, [groups[index].clone(), lacking(&groups[index])].concat()));
         match enlarged.find(|(_, group)| fits(group)) {
             Some((index, group)) => groups[index] = group,
             None if bundle.len() == 1 || fits(bundle) => groups.push(bundle.to_vec()),

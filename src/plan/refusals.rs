@@ -24,7 +24,10 @@ fn setting(context: &Context) -> String {
 }
 
 pub fn kernel_mode_denied(context: &Context) -> Refused {
-    Refused::denied(format!("perf may not count in kernel mode{}, where this happens; `coretap doctor` gives the fix", setting(context)))
+    Refused::denied(format!(
+        "perf may not count in kernel mode{}, where this happens; `coretap doctor` gives the fix",
+        setting(context)
+    ))
 }
 
 pub fn user_only_note(context: &Context) -> String {
@@ -36,9 +39,15 @@ pub fn of_open(context: &Context, error: &io::Error, missing: &str) -> Refused {
     if is_denial(error) {
         let setting = setting(context);
         return Refused::denied(match context.request.scope {
-            Scope::System => format!("perf may not count system-wide{setting}; count one target with --app PKG or -- CMD, or see `coretap doctor`"),
-            Scope::Process(pid) => format!("perf may not count process {pid}{setting}; run as its user or as root, or see `coretap doctor`"),
-            Scope::OwnProcess => format!("perf is refused to this process{setting}; an agent can count it from outside with --app"),
+            Scope::System => format!(
+                "perf may not count system-wide{setting}; count one target with --app PKG or -- CMD, or see `coretap doctor`"
+            ),
+            Scope::Process(pid) => format!(
+                "perf may not count process {pid}{setting}; run as its user or as root, or see `coretap doctor`"
+            ),
+            Scope::OwnProcess => {
+                format!("perf is refused to this process{setting}; an agent can count it from outside with --app")
+            }
             _ => format!("perf is refused to this user{setting}; `coretap doctor` gives the fix"),
         });
     }

@@ -20,12 +20,19 @@ pub fn plan_software(context: &Context, wanted: &[Wanted], findings: &mut Findin
     let tracefs = LazyCell::new(|| Tracefs::find(&context.machine.root));
     let (mut plan, mut members, mut fallbacks) = (CounterPlan::default(), Vec::new(), Vec::new());
     let place = context.trial_place(None);
-    let mut try_open = |code| context.kernel.open(code, Options { disabled: true, ..Options::default() }, place, None).map(|trial| plan.trials.push(trial));
+    let mut try_open = |code| {
+        context
+            .kernel
+            .open(code, Options { disabled: true, ..Options::default() }, place, None)
+            .map(|trial| plan.trials.push(trial))
+    };
 
     for wanted in wanted {
         let (Some(event), modifiers) = (wanted.event.perf(), wanted.event.modifiers) else { continue };
         let code = check_modifiers(event, modifiers).and_then(|()| match event {
-            PerfEvent::Tracepoint { system, name } => Ok(Code::new(TYPE_TRACEPOINT, tracepoint_id(&tracefs, system, name)?, modifiers)),
+            PerfEvent::Tracepoint { system, name } => {
+                Ok(Code::new(TYPE_TRACEPOINT, tracepoint_id(&tracefs, system, name)?, modifiers))
+            }
             PerfEvent::Software(config) => Ok(Code::new(TYPE_SOFTWARE, *config, modifiers)),
             _ => Err(Refused::absent("not a software event")),
         });
@@ -44,9 +51,17 @@ pub fn plan_software(context: &Context, wanted: &[Wanted], findings: &mut Findin
         match opened {
             Ok(code) => {
                 findings.grant(wanted, Source::Perf);
-                members.push(Member { event: wanted.position, code, multiplier: 1, operand_copy: wanted.operand_copy, needs_leader: None });
+                members.push(Member {
+                    event: wanted.position,
+                    code,
+                    multiplier: 1,
+                    operand_copy: wanted.operand_copy,
+                    needs_leader: None,
+                });
             }
-            Err(refused) if modifiers == Modifiers::NONE && counted_elsewhere(event) => fallbacks.push(Fallback { wanted: wanted.clone(), refused }),
+            Err(refused) if modifiers == Modifiers::NONE && counted_elsewhere(event) => {
+                fallbacks.push(Fallback { wanted: wanted.clone(), refused })
+            }
             Err(refused) => findings.refuse(wanted, &refused),
         }
     }
@@ -57,16 +72,23 @@ pub fn plan_software(context: &Context, wanted: &[Wanted], findings: &mut Findin
 }
 
 fn counted_elsewhere(event: &PerfEvent) -> bool {
-    event.is_clock() || [PerfEvent::PAGE_FAULTS, PerfEvent::MINOR_FAULTS, PerfEvent::MAJOR_FAULTS, PerfEvent::CONTEXT_SWITCHES].contains(event)
+    event.is_clock()
+        || [PerfEvent::PAGE_FAULTS, PerfEvent::MINOR_FAULTS, PerfEvent::MAJOR_FAULTS, PerfEvent::CONTEXT_SWITCHES]
+            .contains(event)
 }
 
 /// The kernel accepts all of these, and gives a number that is not what the name says.
 fn check_modifiers(event: &PerfEvent, modifiers: Modifiers) -> Result<(), Refused> {
     let in_kernel_only = match event {
-        PerfEvent::Tracepoint { system, .. } => !["syscalls", "exceptions"].iter().any(|of_user| system.eq_ignore_ascii_case(of_user)),
+        PerfEvent::Tracepoint { system, .. } => {
+            !["syscalls", "exceptions"].iter().any(|of_user| system.eq_ignore_ascii_case(of_user))
+        }
         _ => [PerfEvent::CONTEXT_SWITCHES, PerfEvent::MIGRATIONS].contains(event),
     };
-    if modifiers.excludes_idle() || modifiers.excludes_host() || (modifiers.excludes_user() && modifiers.excludes_kernel()) {
+    if modifiers.excludes_idle()
+        || modifiers.excludes_host()
+        || (modifiers.excludes_user() && modifiers.excludes_kernel())
+    {
         Err(Refused::absent("a software event tells only user mode from kernel mode"))
     } else if event.is_clock() && (modifiers.excludes_user() || modifiers.excludes_kernel()) {
         Err(Refused::absent("the kernel's clock events ignore :u and :k, and would count both modes"))
@@ -78,10 +100,15 @@ fn check_modifiers(event: &PerfEvent, modifiers: Modifiers) -> Result<(), Refuse
 }
 
 fn tracepoint_id(tracefs: &io::Result<Tracefs>, system: &str, name: &str) -> Result<u64, Refused> {
-    let denied = || Refused::denied("this user may not read the tracepoints in tracefs; `coretap doctor` gives the fix");
+    let denied =
+        || Refused::denied("this user may not read the tracepoints in tracefs; `coretap doctor` gives the fix");
     match tracefs {
         Ok(tracefs) => tracefs.tracepoint_id(system, name).map_err(|error| {
-            if is_denial(&error) { denied() } else { Refused::absent(format!("this kernel has no tracepoint {system}:{name}")) }
+            if is_denial(&error) {
+                denied()
+            } else {
+                Refused::absent(format!("this kernel has no tracepoint {system}:{name}"))
+            }
         }),
         Err(error) if is_denial(error) => Err(denied()),
         Err(_) => Err(Refused::absent("tracefs is not mounted; `coretap doctor` gives the fix")),

@@ -25,13 +25,12 @@ struct OpenStream {
     ended: bool,
 }
 
-/// Sees each row as it is written, with the row before it if the stream keeps one.
-pub trait RowObserver {
-    fn observe(&mut self, stream: &proto::Stream, previous: &[i64], rows: &[i64], width: usize);
-}
+/// Sees what is written, on the sampler's thread.
+pub trait Observer: Send {
+    /// `rows` are `width` numbers each. `stream.start` is the row before them, if the stream keeps one.
+    fn rows(&mut self, stream: &proto::Stream, rows: &[i64], width: usize);
 
-impl RowObserver for () {
-    fn observe(&mut self, _: &proto::Stream, _: &[i64], _: &[i64], _: usize) {}
+    fn gap(&mut self, _: &proto::Gap) {}
 }
 
 pub struct Journal {
@@ -104,10 +103,6 @@ impl Journal {
         self.gaps.push(gap);
     }
 
-    pub fn waiting_gaps(&self) -> &[proto::Gap] {
-        &self.gaps
-    }
-
     /// The message must fit a record.
     pub fn annotate(&mut self, annotations: proto::Annotations) {
         self.annotations.push(annotations);
@@ -170,21 +165,22 @@ impl Journal {
     }
 
     /// Writes everything gathered. Each series stays in order of time, its gaps included.
-    pub fn flush(&mut self, observer: &mut impl RowObserver, out: &mut Vec<u8>) {
+    pub fn flush(&mut self, observers: &mut [Box<dyn Observer>], out: &mut Vec<u8>) {
         self.write_definitions(out);
         let mut streams = std::mem::take(&mut self.streams);
         self.gaps.sort_by_key(|gap| gap.start_ns);
         for gap in std::mem::take(&mut self.gaps) {
             for id in &gap.streams {
                 if let Some(stream) = streams.get_mut(id) {
-                    self.write_rows(stream, gap.start_ns as i64, observer, out);
+                    self.write_rows(stream, gap.start_ns as i64, observers, out);
                 }
             }
             self.close_samples(out);
+            observers.iter_mut().for_each(|observer| observer.gap(&gap));
             self.framer.write(&Body::Gap(gap), out);
         }
         for stream in streams.values_mut() {
-            self.write_rows(stream, i64::MAX, observer, out);
+            self.write_rows(stream, i64::MAX, observers, out);
         }
         self.close_samples(out);
         for annotations in self.annotations.drain(..) {
@@ -226,7 +222,7 @@ impl Journal {
         &mut self,
         stream: &mut OpenStream,
         until_ns: i64,
-        observer: &mut impl RowObserver,
+        observers: &mut [Box<dyn Observer>],
         out: &mut Vec<u8>,
     ) {
         let OpenStream { definition, width, rows, .. } = stream;
@@ -235,7 +231,7 @@ impl Journal {
         if due == 0 {
             return;
         }
-        observer.observe(definition, &definition.start, &rows[..due], width);
+        observers.iter_mut().for_each(|observer| observer.rows(definition, &rows[..due], width));
         for chunk in rows[..due].chunks((VALUES_IN_BATCH / width).min(limits::ROWS_IN_BATCH) * width) {
             batch::pack(definition.id, chunk, width, &mut self.batch);
             prost::encoding::message::encode(1, &self.batch, &mut self.samples);

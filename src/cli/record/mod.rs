@@ -1,13 +1,25 @@
 //! `record`
 
+#[cfg(collector)]
+mod child;
+#[cfg(collector)]
+mod local;
+#[cfg(collector)]
+mod passes;
+#[cfg(collector)]
+mod summary;
+
 use std::path::PathBuf;
+
+#[cfg(collector)]
+pub use local::{Delivery, record};
 
 use super::flags::RecordFlags;
 use super::interrupts::Interrupts;
 use super::keep::KeepFlags;
 use super::link::LinkFlags;
 use super::output::Destination;
-use crate::error::{Error, Result};
+use crate::error::Result;
 
 pub const EXAMPLES: &str = "Examples:
   coretap record -d 5s
@@ -31,6 +43,12 @@ pub struct Args {
 }
 
 /// Records this machine.
-pub fn run(_args: &Args, _destination: Destination, _interrupts: &Interrupts) -> Result<u8> {
-    Err(Error::failed("not available yet"))
+#[cfg(collector)]
+pub fn run(args: &Args, destination: Destination, interrupts: &Interrupts) -> Result<u8> {
+    record(args, &mut Some(destination), interrupts)
+}
+
+#[cfg(not(collector))]
+pub fn run(_: &Args, _: Destination, _: &Interrupts) -> Result<u8> {
+    Err(super::needs_linux())
 }

@@ -1,0 +1,102 @@
+//! What the machine is, and what this user may have of it.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use super::fixes::{Need, fix};
+use crate::collect::judge;
+use crate::error::Result;
+use crate::kernel::Linux;
+use crate::machine::{Machine, pmus};
+use crate::plan::{Context, Wanted, free_counters};
+use crate::request::{Request, Scope};
+use crate::trace::proto::{self, Source, refusal::Verdict};
+use crate::units::{cpu_list, quantity};
+
+/// What is checked, the event that stands for it, and whether it is for a target.
+const CHECKS: [(&str, &str, Need); 11] = [
+    ("perf for a command", "task-clock", Need::PerfForTask),
+    ("perf in kernel mode", "context-switches", Need::PerfInKernel),
+    ("perf system-wide", "context-switches", Need::PerfSystemWide),
+    ("hardware counters", "cycles", Need::HardwareCounters),
+    ("tracepoints", "irq:softirq_entry", Need::Tracepoints),
+    ("frequency from sysfs", "freq", Need::Cpufreq),
+    ("frequency from ftrace", "ftrace", Need::Ftrace),
+    ("frequency cap", "cap", Need::Cpufreq),
+    ("temperature", "thermal", Need::File),
+    ("busy time", "busy", Need::File),
+    ("meminfo", "MEMINFO_MEMTOTAL", Need::File),
+];
+
+fn request(events: &str, for_target: bool, root: &Path) -> Result<Request> {
+    let scope = if for_target { Scope::Command(std::process::id()) } else { Scope::System };
+    Ok(Request { scope, root: root.to_owned(), ..Request::new(events)? })
+}
+
+pub fn clusters(machine: &Machine) -> Vec<Vec<proto::Cpu>> {
+    let count = machine.cpus.iter().map(|cpu| cpu.cluster + 1).max().unwrap_or(0);
+    (0..count).map(|cluster| machine.cpus.iter().filter(|cpu| cpu.cluster == cluster).copied().collect()).collect()
+}
+
+pub fn describe(machine: &Machine, root: &Path) -> Result<Vec<String>> {
+    let proto::Machine { model, kernel_release, architecture, android_release, .. } = machine.describe();
+    let named = |name: &str, release: String| if release.is_empty() { release } else { format!("{name} {release}") };
+    let uid = format!("uid {}", rustix::process::geteuid().as_raw());
+    let mut parts = vec![model, named("Android", android_release), named("Linux", kernel_release), architecture, uid];
+    parts.retain(|part| !part.is_empty());
+    let mut lines = vec![parts.join(", ")];
+    for (number, cpus) in clusters(machine).iter().enumerate() {
+        let [low, high] = [cpus[0].min_hz, cpus[0].max_hz].map(|hz| quantity(hz as f64, "Hz"));
+        let range = if cpus[0].max_hz == 0 { String::new() } else { format!(", {low} to {high}") };
+        lines.push(format!(
+            "cluster{number}: CPUs {}{range}",
+            cpu_list(&cpus.iter().map(|cpu| cpu.number).collect::<Vec<_>>())
+        ));
+    }
+    if pmus::are_hidden(&machine.root) {
+        lines.push("sysfs does not show the PMUs to this user, so hardware events are counted CPU by CPU".to_owned());
+    }
+    // Cycles have a counter of their own, so the others are measured with an event that does not, where there is one.
+    let context = Context::new(Arc::new(Linux), request("branch-misses,cycles", true, root)?, true);
+    let measured =
+        Wanted::list(&context.request, &[]).into_iter().map(|event| (free_counters(&context, &event), event.position));
+    if let Some((pmus, position)) = measured.into_iter().find(|(pmus, _)| !pmus.is_empty()) {
+        for alike in pmus.chunk_by(|a, b| a.0 == b.0 && a.2 == b.2) {
+            let ((name, _, free), cpus) = (&alike[0], alike.iter().flat_map(|pmu| pmu.1.clone()).collect::<Vec<_>>());
+            let name = if name.is_empty() { "PMU".to_owned() } else { format!("PMU {name}") };
+            let cycles = if position == 0 { "apart from any cycle counter" } else { "with any cycle counter" };
+            lines.push(format!("{name}: CPUs {}, {free} counters free, {cycles}", cpu_list(&cpus)));
+        }
+    }
+    Ok(lines)
+}
+
+pub fn access(machine: &Machine, root: &Path) -> Result<Vec<String>> {
+    let mut lines = Vec::new();
+    for (name, event, need) in CHECKS {
+        let for_target =
+            matches!(need, Need::PerfForTask | Need::PerfInKernel | Need::HardwareCounters | Need::Tracepoints);
+        let verdict = judge(request(event, for_target, root)?)?.remove(0);
+        // The pointer to this command makes no sense here.
+        let reason = |reason: &str| {
+            reason
+                .trim_end_matches("; `coretap doctor` gives the fix")
+                .trim_end_matches(", or see `coretap doctor`")
+                .to_owned()
+        };
+        let (word, detail, denied) = match (verdict.source, &verdict.refusal) {
+            (None, Some(refusal)) => ("no", reason(&refusal.reason), Some(refusal.verdict() == Verdict::Denied)),
+            (Some(source), _) if verdict.event.source() == Source::Perf && source != Source::Perf => (
+                "no",
+                format!("refused; CPU time, faults and context switches come from {} instead", source.name()),
+                Some(true),
+            ),
+            _ if verdict.is_user_only => ("partly", "user mode only".to_owned(), Some(true)),
+            (_, Some(refusal)) => ("partly", reason(&refusal.reason), None),
+            _ => ("yes", String::new(), None),
+        };
+        lines.push(format!("{name:22} {word:6} {detail}").trim_end().to_owned());
+        lines.extend(denied.and_then(|denied| fix(machine, need, denied)).map(|fix| format!("{:22} fix:   {fix}", "")));
+    }
+    Ok(lines)
+}

@@ -1,0 +1,140 @@
+//! The command under test. It is forked and then held, so that its counters are open before its first instruction.
+
+use std::ffi::{CString, OsStr, OsString};
+use std::io::{self, PipeReader, PipeWriter, Read, Write};
+use std::os::fd::AsRawFd;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::process::ExitStatusExt;
+use std::path::Path;
+use std::process::ExitStatus;
+use std::sync::mpsc::Sender;
+use std::time::{Duration, Instant};
+
+use rustix::process::{Pid, Resource, Rlimit, Signal, WaitId, WaitIdOptions, kill_process, setrlimit, waitid};
+
+use crate::cli::interrupts::Wake;
+use crate::collect::Usage;
+use crate::error::{Context, Error, Result};
+use crate::machine::files::Root;
+use crate::machine::processes::Targets;
+use crate::request::Scope;
+
+/// How long a command has between SIGTERM and SIGKILL.
+const GRACE: Duration = Duration::from_secs(2);
+
+pub struct Child {
+    pid: Pid,
+    program: OsString,
+    /// A byte lets it exec, and a close makes it exit. The other pipe brings the error of a failed exec.
+    held: Option<(PipeWriter, PipeReader)>,
+    /// Its exit status as a shell gives it, once it has been reaped.
+    ended: Option<(u8, Usage)>,
+}
+
+fn cannot_run(program: &OsStr) -> String {
+    format!("cannot run `{}`", program.display())
+}
+
+/// Finds a mistyped command before an earlier trace is moved aside.
+pub fn check_exists(program: &OsStr) -> Result<()> {
+    let exists = match std::env::var_os("PATH") {
+        _ if program.as_bytes().contains(&b'/') => Path::new(program).exists(),
+        Some(path) => std::env::split_paths(&path).any(|folder| folder.join(program).is_file()),
+        None => true,
+    };
+    exists.then_some(()).ok_or_else(|| Error::failed(format!("{}: there is no such program", cannot_run(program))))
+}
+
+impl Child {
+    /// `descriptors` is the limit that we were started with.
+    pub fn hold(command: &[OsString], stdout_to_stderr: bool, descriptors: Rlimit) -> Result<Child> {
+        let program = command[0].clone();
+        let arguments: std::result::Result<Vec<CString>, _> =
+            command.iter().map(|word| CString::new(word.as_bytes())).collect();
+        let arguments = arguments.context(cannot_run(&program))?;
+        let pointers: Vec<_> = arguments.iter().map(|word| word.as_ptr()).chain([std::ptr::null()]).collect();
+        let ((mut wait, go), (failure, mut report)) =
+            io::pipe().and_then(|go| Ok((go, io::pipe()?))).context(cannot_run(&program))?;
+        // SAFETY: until it execs or exits, the child makes only system calls, on memory prepared above.
+        let pid = unsafe {
+            let pid = libc::fork();
+            if pid == 0 {
+                libc::close(go.as_raw_fd());
+                libc::signal(libc::SIGPIPE, libc::SIG_DFL);
+                let _ = setrlimit(Resource::Nofile, descriptors);
+                if stdout_to_stderr {
+                    libc::dup2(libc::STDERR_FILENO, libc::STDOUT_FILENO);
+                }
+                if wait.read_exact(&mut [0]).is_ok() {
+                    libc::execvp(pointers[0], pointers.as_ptr());
+                    let _ = report.write(&io::Error::last_os_error().raw_os_error().unwrap_or(0).to_ne_bytes());
+                }
+                libc::_exit(127);
+            }
+            pid
+        };
+        let pid = Pid::from_raw(pid.max(0)).ok_or_else(io::Error::last_os_error).context(cannot_run(&program))?;
+        Ok(Child { pid, program, held: Some((go, failure)), ended: None })
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.pid.as_raw_pid() as u32
+    }
+
+    /// Lets it exec. `waker` hears when it ends.
+    pub fn release(&mut self, waker: Sender<Wake>) -> Result<()> {
+        let Some((mut go, mut failure)) = self.held.take() else { return Ok(()) };
+        let pid = self.pid;
+        // It is left for `poll` to reap, so that its pid is ours for as long as we may signal it.
+        let watch = move || {
+            let _ =
+                rustix::io::retry_on_intr(|| waitid(WaitId::Pid(pid), WaitIdOptions::EXITED | WaitIdOptions::NOWAIT));
+            waker.send(Wake::Look)
+        };
+        let watcher = std::thread::Builder::new().name("coretap-child".to_owned()).spawn(watch);
+        watcher.and_then(|_| go.write_all(&[0])).context(cannot_run(&self.program))?;
+        let mut error = [0; 4];
+        match failure.read_exact(&mut error) {
+            Ok(()) => Err(io::Error::from_raw_os_error(i32::from_ne_bytes(error))).context(cannot_run(&self.program)),
+            Err(_) => Ok(()),
+        }
+    }
+
+    /// Its exit status and usage, if it has ended.
+    pub fn poll(&mut self) -> Option<(u8, Usage)> {
+        self.reap(libc::WNOHANG)
+    }
+
+    fn reap(&mut self, options: libc::c_int) -> Option<(u8, Usage)> {
+        if self.ended.is_none() {
+            // SAFETY: all zeros is a valid rusage, and the call only fills in it and the status.
+            let (reaped, status, usage) = unsafe {
+                let (mut status, mut usage) = (0, std::mem::zeroed());
+                (libc::wait4(self.pid.as_raw_pid(), &mut status, options, &mut usage), status, usage)
+            };
+            let status = ExitStatus::from_raw(status);
+            let code = status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1);
+            self.ended = (reaped > 0).then(|| (code as u8, Usage::from(&usage)));
+        }
+        self.ended
+    }
+}
+
+/// A command that outlasts its recording is ended, with its children.
+impl Drop for Child {
+    fn drop(&mut self) {
+        if self.held.take().is_none() && self.poll().is_none() {
+            let mut family = Targets::new(&Root::new(Path::new("/")), &Scope::Command(self.pid()));
+            family.rescan();
+            let pids = family.processes_of(self.pid()).into_iter().filter_map(|pid| Pid::from_raw(pid as i32));
+            pids.for_each(|pid| kill_process(pid, Signal::TERM).unwrap_or_default());
+            let asked = Instant::now();
+            while self.poll().is_none() && asked.elapsed() < GRACE {
+                std::thread::sleep(Duration::from_millis(2));
+            }
+        }
+        if self.ended.is_none() && kill_process(self.pid, Signal::KILL).is_ok() {
+            self.reap(0);
+        }
+    }
+}

@@ -1,0 +1,100 @@
+//! `--passes`: runs a command again and again, each time with hardware events that all fit the counters.
+
+use std::io;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use super::local::{Outcome, Session};
+use crate::catalog::Selected;
+use crate::collect::{Family, Sink};
+use crate::error::Result;
+use crate::kernel::Linux;
+use crate::plan::{Context, Wanted, plan_passes};
+use crate::request::Request;
+use crate::trace::journal::Observer;
+use crate::trace::proto;
+
+/// How often one event is tried alone before its scaled count is accepted.
+const ATTEMPTS_ALONE: usize = 3;
+
+pub struct Plan {
+    /// What needs no hardware counter, or cannot have one. It goes with the first pass.
+    others: Vec<Selected>,
+    passes: Vec<Vec<Selected>>,
+}
+
+/// A pass is held back until it is known to have counted all the time.
+#[derive(Clone, Default)]
+struct Trial {
+    records: Arc<Mutex<Vec<u8>>>,
+    was_scaled: Arc<AtomicBool>,
+}
+
+impl Sink for Trial {
+    fn write(&mut self, records: &[u8]) -> io::Result<()> {
+        self.records.lock().unwrap_or_else(PoisonError::into_inner).extend_from_slice(records);
+        Ok(())
+    }
+}
+
+impl Observer for Trial {
+    fn rows(&mut self, stream: &proto::Stream, rows: &[i64], _: usize) {
+        self.was_scaled.fetch_or(stream.scheduled && rows.last() != Some(&0), Ordering::Relaxed);
+    }
+}
+
+impl Plan {
+    pub fn new(request: &Request) -> Plan {
+        let context = Context::new(Arc::new(Linux), request.clone(), true);
+        // These are in the order of the request's events.
+        let wanted = Wanted::list(request, &[]);
+        let positions = plan_passes(&context, &Family::Hardware.among(&wanted));
+        let selected = |position: u32| request.selection.events[position as usize].clone();
+        let is_other = |position: &u32| !positions.iter().any(|pass| pass.contains(position));
+        let others = (0..wanted.len() as u32).filter(is_other).map(selected).collect();
+        let mut passes: Vec<Vec<Selected>> =
+            positions.iter().map(|pass| pass.iter().copied().map(selected).collect()).collect();
+        passes.resize(passes.len().max(1), Vec::new());
+        Plan { others, passes }
+    }
+
+    fn request(&self, whole: &Request, pass: usize) -> Request {
+        let mut request = whole.clone();
+        let others = if pass == 0 { &self.others[..] } else { &[] };
+        request.selection.events.retain(|one| others.contains(one) || self.passes[pass].contains(one));
+        request.counted_earlier = self.passes[..pass].iter().flatten().map(|one| one.event.name()).collect();
+        request.run = whole.run.map(|run| proto::Run { pass: pass as u32, ..run });
+        request
+    }
+
+    pub fn requests(&self, whole: &Request) -> Vec<Request> {
+        (0..self.passes.len()).map(|pass| self.request(whole, pass)).collect()
+    }
+
+    /// Makes all passes of one run. One that had to share its counters is split, and made again.
+    pub fn run(&mut self, session: &mut Session, whole: &Request) -> Result<Outcome> {
+        let (mut pass, mut attempts) = (0, 1);
+        loop {
+            let trial = Trial::default();
+            let outcome =
+                session.record(self.request(whole, pass), Some((Box::new(trial.clone()), Box::new(trial.clone()))))?;
+            if trial.was_scaled.load(Ordering::Relaxed) && !outcome.is_last {
+                let events = &mut self.passes[pass];
+                if events.len() > 1 {
+                    let second_half = events.split_off(events.len().div_ceil(2));
+                    self.passes.insert(pass + 1, second_half);
+                    continue;
+                } else if attempts < ATTEMPTS_ALONE {
+                    attempts += 1;
+                    continue;
+                }
+                log::warn!("{} cannot have a counter to itself, as another program holds them", events[0].event.name());
+            }
+            session.keep(&trial.records.lock().unwrap_or_else(PoisonError::into_inner))?;
+            (pass, attempts) = (pass + 1, 1);
+            if pass == self.passes.len() || outcome.is_last {
+                return Ok(outcome);
+            }
+        }
+    }
+}

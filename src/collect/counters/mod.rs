@@ -1,0 +1,55 @@
+//! perf counters, system-wide or for a target.
+
+mod outlet;
+mod site;
+mod station;
+mod subject;
+mod system;
+mod task;
+mod threads;
+mod timer;
+
+use super::source::{Source, every, named};
+use crate::kernel::clock::MILLISECOND;
+use crate::plan::{Context, CounterPlan, Domain, Findings};
+use crate::units::cpu_list;
+
+pub fn source(
+    context: &Context,
+    plan: CounterPlan,
+    period_ns: u64,
+    findings: &mut Findings,
+) -> Option<Box<dyn Source>> {
+    if plan.domains.is_empty() {
+        None
+    } else if context.is_system_wide() {
+        Some(Box::new(system::SystemCounters::new(context, plan, period_ns)))
+    } else {
+        Some(Box::new(task::TaskCounters::new(context, plan, period_ns, findings)))
+    }
+}
+
+/// How long each group runs where groups take turns: briefly enough that all run in every period.
+fn turn_ns<'a>(domains: impl Iterator<Item = &'a Domain>, period_ns: u64) -> Option<u64> {
+    let most_groups = domains.filter(|domain| domain.takes_turns).map(|domain| domain.groups.len() as u64).max()?;
+    Some((period_ns / most_groups).clamp(MILLISECOND, 10 * MILLISECOND))
+}
+
+fn describe(domain: &Domain, period_ns: u64, how: &str) -> Vec<String> {
+    let name = match (domain.pmu.as_str(), domain.scheduled) {
+        ("", false) => "software",
+        ("", true) => "hardware",
+        (pmu, _) => pmu,
+    };
+    let rotation = match (domain.groups.len(), domain.takes_turns) {
+        (1, _) => "",
+        (_, true) => "; the groups take turns",
+        (_, false) => "; the kernel rotates the groups",
+    };
+    let mut lines =
+        vec![format!("perf {name}, CPUs {}, {}, {how}{rotation}:", cpu_list(&domain.cpus), every(period_ns))];
+    for (number, group) in (1..).zip(&domain.groups) {
+        lines.push(format!("  group {number}: {}", named(group.iter().map(|member| member.event))));
+    }
+    lines
+}

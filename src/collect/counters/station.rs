@@ -1,0 +1,210 @@
+//! A domain's counters on one CPU, from when they are opened until that CPU goes offline.
+
+use std::io;
+
+use super::outlet::Outlet;
+use super::site::Site;
+use super::timer::{Pace, Timer};
+use crate::collect::source::{Now, open_gap};
+use crate::kernel::{Kernel, Options, Place, RingRecord};
+use crate::plan::Domain;
+use crate::trace::journal::{Journal, StreamId};
+use crate::trace::proto::{self, gap::Cause};
+
+/// A group that has waited longer than this shares its PMU, and its timer stands still whenever it waits.
+const CONTENDED_NS: u64 = 100_000;
+
+/// The station will count no more.
+pub struct Lost;
+
+pub struct Station {
+    cpu: u32,
+    site: Site,
+    timer: Option<Timer>,
+    outlets: Vec<Outlet>,
+    /// The monotonic time of the latest row.
+    row_ns: u64,
+    /// The monotonic time of the latest read, and the first group's running time then.
+    read_at: (u64, i64),
+    ring_overflowed: bool,
+}
+
+impl Station {
+    pub fn open(kernel: &dyn Kernel, domain: &Domain, cpu: u32, pace: Option<Pace>) -> io::Result<Station> {
+        let options = Options { monotonic: pace.is_some(), ..Options::default() };
+        let site = Site::open(
+            kernel,
+            domain,
+            Place { task: None, cpu: Some(cpu) },
+            options,
+            Site::needs_residency(domain, false),
+        )?;
+        let timer =
+            pace.and_then(|pace| Timer::attach(kernel, &site.groups[0], domain.groups[0].len(), cpu, pace).ok());
+        Ok(Station { cpu, site, timer, outlets: Vec::new(), row_ns: 0, read_at: (0, 0), ring_overflowed: false })
+    }
+
+    /// If it cannot be enabled, its first read finds that out.
+    pub fn start(&mut self, domain: &Domain, period_ns: u64, now: Now, journal: &mut Journal) {
+        let _ = self.site.enable();
+        let whose = proto::Stream { period_ns, ..Default::default() };
+        self.outlets = Outlet::define_all(domain, Some(self.cpu), &whose, now.ns, journal);
+        (self.row_ns, self.read_at) = (now.monotonic_ns(), (now.monotonic_ns(), 0));
+    }
+
+    pub fn is_polled(&self) -> bool {
+        self.timer.is_none()
+    }
+
+    pub fn streams(&self) -> impl Iterator<Item = StreamId> {
+        self.outlets.iter().map(|outlet| outlet.stream)
+    }
+
+    pub fn next_turn(&mut self) {
+        self.site.next_turn();
+    }
+
+    /// Reads the counters and writes a row.
+    pub fn poll(&mut self, now: Now, journal: &mut Journal) -> Result<(), Lost> {
+        let (enabled_ns, elapsed_ns) = (self.site.enabled_ns, now.monotonic_ns() - self.read_at.0);
+        self.read(now, journal)?;
+        // Its clock fell behind, so it may have stopped since the last read.
+        if self.site.enabled_ns - enabled_ns < elapsed_ns - elapsed_ns / 8 {
+            self.read(now, journal)?;
+        }
+        self.write(now, journal);
+        Ok(())
+    }
+
+    /// Finds out whether its CPU has been offline, and writes no row if not.
+    pub fn probe(&mut self, now: Now, journal: &mut Journal) -> Result<(), Lost> {
+        self.take_samples(now, u64::MAX, journal);
+        self.read(now, journal).and_then(|()| self.read(now, journal))
+    }
+
+    /// Takes what the kernel has sampled. A timer that cannot be relied on is given up, and the station polled.
+    pub fn drain(&mut self, kernel: &dyn Kernel, now: Now, journal: &mut Journal) -> Result<(), Lost> {
+        let taken = self.take_samples(now, u64::MAX, journal);
+        let Some(timer) = &mut self.timer else { return Ok(()) };
+        let period_ns = timer.pace.period_ns;
+        let is_silent = taken.samples == 0 && now.monotonic_ns() > self.row_ns + 2 * period_ns;
+        if taken.throttled || taken.contended || is_silent {
+            self.probe(now, journal)?;
+            if taken.throttled {
+                // From Linux 6.16 on, the whole group stops with its timer.
+                let gap = open_gap(
+                    Cause::KernelOverrun,
+                    self.row_ns + now.asleep_ns,
+                    self.streams().collect(),
+                    "the kernel throttled sampling",
+                );
+                journal.gap(proto::Gap { end_ns: Some(now.ns), ..gap });
+            }
+            // A CPU that was only held up, as a virtual one can be, keeps its timer.
+            if !is_silent || self.site.totals[0].missed_ns > CONTENDED_NS as i64 || taken.throttled {
+                self.timer = None;
+            }
+            self.mark_hole(now, period_ns, journal);
+            self.write(now, journal);
+        } else if timer.nears_throttling(taken.samples, taken.any_idle) {
+            if timer.replace(kernel, &self.site.groups[0], self.cpu).is_err() {
+                self.timer = None;
+            }
+            // The old timer may have been about to fire for this tick.
+            self.take_samples(now, u64::MAX, journal);
+            if now.monotonic_ns() > self.row_ns + period_ns / 2 {
+                self.mark_hole(now, period_ns, journal);
+                return self.poll(now, journal);
+            }
+        }
+        Ok(())
+    }
+
+    /// Nothing says on which side of the suspend a waiting sample fell, so none is used.
+    pub fn resume(&mut self, now: Now, journal: &mut Journal) -> Result<(), Lost> {
+        self.take_samples(now, 0, journal);
+        if self.is_polled() { Ok(()) } else { self.poll(now, journal) }
+    }
+
+    pub fn finish(&mut self, now: Now, journal: &mut Journal) {
+        if let Some(period_ns) = self.timer.as_ref().map(|timer| timer.pace.period_ns) {
+            // A sample just before the last read would leave a row of next to no length.
+            self.take_samples(now, now.monotonic_ns().saturating_sub(period_ns / 4), journal);
+            self.mark_hole(now, period_ns, journal);
+        }
+        if self.read(now, journal).and_then(|()| self.read(now, journal)).is_ok() {
+            self.write(now, journal);
+        }
+    }
+
+    /// The events of a CPU that has been offline still answer, with counts and times that no longer move.
+    fn read(&mut self, now: Now, journal: &mut Journal) -> Result<(), Lost> {
+        let before_ns = self.site.enabled_ns;
+        let (cause, detail) = match self.site.read() {
+            Ok(()) if self.site.enabled_ns > before_ns => {
+                self.read_at = (now.monotonic_ns(), self.site.totals[0].running_ns);
+                return Ok(());
+            }
+            Ok(()) => (Cause::CpuOffline, String::new()),
+            Err(_) if self.site.read_remains().is_ok() => (Cause::CpuOffline, String::new()),
+            Err(error) => (Cause::ReadFailed, error.to_string()),
+        };
+        if cause == Cause::CpuOffline {
+            self.write(now, journal);
+        }
+        journal.gap(open_gap(cause, now.ns.max(self.row_ns + now.asleep_ns), self.streams().collect(), detail));
+        self.streams().for_each(|stream| journal.end_stream(stream));
+        Err(Lost)
+    }
+
+    fn write(&mut self, now: Now, journal: &mut Journal) {
+        self.row_ns = now.monotonic_ns().max(self.row_ns + 1);
+        for (outlet, totals) in self.outlets.iter_mut().zip(&self.site.totals) {
+            outlet.write(self.row_ns + now.asleep_ns, totals, journal);
+        }
+    }
+
+    /// Marks the ticks that had no row, if the next row is to be at `next`.
+    fn mark_hole(&mut self, next: Now, period_ns: u64, journal: &mut Journal) {
+        let ticks = (next.monotonic_ns().saturating_sub(self.row_ns) + period_ns / 8) / period_ns;
+        if ticks >= 2 {
+            let cause = if std::mem::take(&mut self.ring_overflowed) { Cause::KernelOverrun } else { Cause::LateTick };
+            let gap = open_gap(cause, self.row_ns + next.asleep_ns + period_ns, self.streams().collect(), "");
+            journal.gap(proto::Gap { end_ns: Some(next.ns), totals_kept: true, lost: ticks - 1, ..gap });
+        }
+    }
+
+    /// Writes a row for each sample in the ring before the monotonic time `until_ns`, and drops the rest.
+    fn take_samples(&mut self, now: Now, until_ns: u64, journal: &mut Journal) -> Taken {
+        let mut taken = Taken::default();
+        let Some(mut timer) = self.timer.take() else { return taken };
+        timer.ring.drain(|record| match record {
+            RingRecord::Sample { pid, monotonic_ns, group } => {
+                let Some(reading) = self.site.groups[0].parse(group) else { return };
+                taken.samples += 1;
+                taken.any_idle |= pid == 0;
+                taken.contended |= reading.enabled_ns > reading.running_ns + CONTENDED_NS;
+                if !taken.contended && (self.row_ns + 1..until_ns).contains(&monotonic_ns) {
+                    // A sample's times are the timer's own, which is younger than its group once replaced.
+                    self.site.totals[0].set_counts(reading.counts);
+                    self.site.totals[0].running_ns = self.read_at.1 + (monotonic_ns as i64 - self.read_at.0 as i64);
+                    let sampled = Now { ns: monotonic_ns + now.asleep_ns, ..now };
+                    self.mark_hole(sampled, timer.pace.period_ns, journal);
+                    self.write(sampled, journal);
+                }
+            }
+            RingRecord::Lost => self.ring_overflowed = true,
+            RingRecord::Throttled => taken.throttled = true,
+        });
+        self.timer = Some(timer);
+        taken
+    }
+}
+
+#[derive(Default)]
+struct Taken {
+    samples: u64,
+    any_idle: bool,
+    contended: bool,
+    throttled: bool,
+}

@@ -1,0 +1,64 @@
+//! Where this kernel puts the parts of a buffer page and of a frequency event, as its format files say.
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Field {
+    offset: usize,
+    size: usize,
+}
+
+impl Field {
+    /// Finds a line such as `field:u32 state; offset:8; size:4; signed:0;`.
+    fn find(format: &str, name: &str) -> Option<Field> {
+        format.lines().find_map(|line| {
+            let part = |key: &str| line.split(';').find_map(|part| part.trim().strip_prefix(key));
+            let number = |key: &str| part(key)?.trim().parse::<u32>().ok().map(|number| number as usize);
+            (part("field:")?.split_whitespace().next_back()? == name)
+                .then(|| Some(Field { offset: number("offset:")?, size: number("size:")? }))?
+        })
+    }
+
+    fn find_number(format: &str, name: &str) -> Option<Field> {
+        Field::find(format, name).filter(|field| (1..=8).contains(&field.size))
+    }
+
+    /// In the byte order of the machines that we run on.
+    pub fn read(self, bytes: &[u8]) -> Option<u64> {
+        let bytes = bytes.get(self.offset..)?.get(..self.size)?;
+        Some(bytes.iter().rev().fold(0, |value, &byte| value << 8 | u64::from(byte)))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Layout {
+    pub page_bytes: usize,
+    pub timestamp: Field,
+    pub commit: Field,
+    pub data_offset: usize,
+    pub id: u64,
+    pub kind: Field,
+    pub khz: Field,
+    pub cpu: Field,
+}
+
+impl Layout {
+    /// The kernel's sub-buffers are at most 128 pages.
+    const MAX_PAGE_BYTES: usize = 8 << 20;
+
+    /// From `events/header_page` and `events/power/cpu_frequency/format`.
+    pub fn parse(header_page: &str, format: &str) -> Option<Layout> {
+        let data = Field::find(header_page, "data")?;
+        Some(Layout {
+            page_bytes: data
+                .offset
+                .checked_add(data.size)
+                .filter(|bytes| (1..=Self::MAX_PAGE_BYTES).contains(bytes))?,
+            timestamp: Field::find_number(header_page, "timestamp")?,
+            commit: Field::find_number(header_page, "commit")?,
+            data_offset: data.offset,
+            id: format.lines().find_map(|line| line.strip_prefix("ID:"))?.trim().parse().ok()?,
+            kind: Field::find_number(format, "common_type")?,
+            khz: Field::find_number(format, "state")?,
+            cpu: Field::find_number(format, "cpu_id")?,
+        })
+    }
+}

@@ -1,0 +1,118 @@
+//! Decodes one page of the kernel's ring buffer (kernel/trace/ring_buffer.c).
+
+use super::layout::Layout;
+
+const MISSED_EVENTS: u64 = 1 << 31;
+const LENGTH_MASK: u64 = (1 << 27) - 1;
+const PADDING: u32 = 29;
+const TIME_EXTEND: u32 = 30;
+const TIME_STAMP: u32 = 31;
+const DELTA_BITS: u32 = 27;
+/// An absolute stamp leaves out the top five bits of the time.
+const STAMP_MASK: u64 = (1 << 59) - 1;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Transition {
+    /// On the buffer's clock.
+    pub time_ns: u64,
+    pub cpu: u32,
+    pub khz: u32,
+}
+
+/// Adds the page's frequency events to `transitions`, and says whether the kernel dropped events before them.
+/// `None`: the page is malformed from some point on.
+pub fn decode(layout: &Layout, page: &[u8], transitions: &mut Vec<Transition>) -> Option<bool> {
+    let (mut time_ns, commit) = (layout.timestamp.read(page)?, layout.commit.read(page)?);
+    let mut data = page.get(layout.data_offset..)?.get(..(commit & LENGTH_MASK) as usize)?;
+    while !data.is_empty() {
+        let header = take_word(&mut data)?;
+        let (kind, delta) = (header & 31, u64::from(header >> 5));
+        let length = match kind {
+            PADDING if delta == 0 => break,
+            TIME_EXTEND | TIME_STAMP => {
+                let time = u64::from(take_word(&mut data)?) << DELTA_BITS | delta;
+                time_ns = if kind == TIME_STAMP { time_ns & !STAMP_MASK | time } else { time_ns.wrapping_add(time) };
+                continue;
+            }
+            // The length has a word of its own, and counts that word.
+            0 | PADDING => take_word(&mut data)?.checked_sub(4)?,
+            words => words * 4,
+        };
+        let event = data.split_off(..length as usize)?;
+        if kind == PADDING {
+            continue;
+        }
+        time_ns = time_ns.wrapping_add(delta);
+        if layout.kind.read(event)? == layout.id {
+            transitions.push(Transition {
+                time_ns,
+                cpu: layout.cpu.read(event)? as u32,
+                khz: layout.khz.read(event)? as u32,
+            });
+        }
+    }
+    Some(commit & MISSED_EVENTS != 0)
+}
+
+fn take_word(data: &mut &[u8]) -> Option<u32> {
+    Some(u32::from_le_bytes(data.split_off(..4)?.try_into().ok()?))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const HEADER_PAGE: &str = "field: u64 timestamp; offset:0; size:8;\nfield: local_t commit; offset:8; size:4;\n\
+        field: char data; offset:12; size:4084;";
+    const FORMAT: &str = "ID: 88\nfield:unsigned short common_type; offset:0; size:2;\n\
+        field:u32 state; offset:4; size:4;\nfield:u32 cpu_id; offset:8; size:4;";
+
+    fn page(flags: u32) -> Vec<u8> {
+        let event = |delta: u32, id, khz, cpu| vec![delta << 5 | 3, id, khz, cpu];
+        let words = [
+            event(5, 88, 300, 1),
+            vec![1 << 5 | TIME_EXTEND, 1],
+            event(2, 7, 0, 0),
+            vec![1 << 5 | PADDING, 8, 0],
+            vec![3 << 5, 16, 88, 400, 2],
+            vec![9 << 5 | TIME_STAMP, 2],
+            event(0, 88, 500, 3),
+        ]
+        .concat();
+        [1000, 0, words.len() as u32 * 4 + flags].iter().chain(&words).flat_map(|word| word.to_le_bytes()).collect()
+    }
+
+    #[test]
+    fn every_kind_of_entry_moves_time_as_the_kernel_does() {
+        let (layout, mut found) = (Layout::parse(HEADER_PAGE, FORMAT).unwrap(), Vec::new());
+        assert_eq!(decode(&layout, &page(0), &mut found), Some(false));
+        let found: Vec<_> = found.iter().map(|one| (one.time_ns, one.cpu, one.khz)).collect();
+        assert_eq!(found, [(1005, 1, 300), (1005 + (1 << 27) + 1 + 2 + 3, 2, 400), ((2 << 27) + 9, 3, 500)]);
+        assert_eq!(decode(&layout, &page(1 << 31), &mut Vec::new()), Some(true));
+    }
+
+    #[test]
+    fn mangled_pages_and_formats_are_refused_or_read_within_bounds() {
+        let mut random = fastrand::Rng::with_seed(5);
+        let mut mangle = |bytes: &[u8]| {
+            let mut bytes = bytes.to_vec();
+            for _ in 0..random.usize(..3) {
+                let at = random.usize(..bytes.len());
+                bytes[at] = if random.bool() { random.u8(..) } else { random.u8(b'0'..=b'9') };
+            }
+            bytes
+        };
+        let (mut read, mut refused) = (0, 0);
+        for _ in 0..30_000 {
+            let [header_page, format] =
+                [HEADER_PAGE, FORMAT].map(|text| String::from_utf8_lossy(&mangle(text.as_bytes())).into_owned());
+            let (page, mut found) = (mangle(&page(0)), Vec::new());
+            match Layout::parse(&header_page, &format).and_then(|layout| decode(&layout, &page, &mut found)) {
+                Some(_) => read += 1,
+                None => refused += 1,
+            }
+            assert!(found.len() <= page.len() / 8);
+        }
+        assert!(read > 1000 && refused > 1000, "{read} read, {refused} refused");
+    }
+}

@@ -1,0 +1,124 @@
+//! /proc/meminfo. Every field is optional, and unknown ones are passed over.
+
+use super::source::{Now, Outage, Source, column, open_gap};
+use crate::catalog::Probe;
+use crate::machine::files::{KeptFile, number, words};
+use crate::plan::{Context, Findings, Refused, Wanted, unreadable};
+use crate::trace::journal::{Journal, StreamId};
+use crate::trace::proto::{self, gap::Cause};
+
+const KIB: u64 = 1024;
+
+struct Meminfo {
+    file: KeptFile,
+    /// In the file's order, so that one pass finds them all.
+    fields: Vec<&'static str>,
+    definition: proto::Stream,
+    stream: StreamId,
+    values: Vec<i64>,
+    outage: Outage,
+}
+
+pub fn plan(context: &Context, wanted: &[Wanted], findings: &mut Findings) -> Option<Box<dyn Source>> {
+    let path = context.machine.root.path("proc/meminfo");
+    let opened = KeptFile::open(&path).and_then(|mut file| Ok((file.read()?.to_vec(), file)));
+    let (text, file) = opened.inspect_err(|error| findings.refuse_all(wanted, &unreadable(&path, error))).ok()?;
+    let mut found = Vec::new();
+    for one in wanted {
+        let Probe::Meminfo(field) = one.event.probe else { continue };
+        match lines(&text).position(|line| value_of(line, field).is_some()) {
+            Some(line) => {
+                findings.grant(one, proto::Source::Meminfo);
+                found.push((line, field, column(one, None, KIB)));
+            }
+            None => findings.refuse(one, &Refused::absent("this kernel's /proc/meminfo has no such field")),
+        }
+    }
+    found.sort_by_key(|(line, ..)| *line);
+    let (fields, columns): (Vec<_>, Vec<_>) = found.into_iter().map(|(_, field, column)| (field, column)).unzip();
+    let (source, period_ns) = (proto::Source::Meminfo.into(), wanted.first()?.period_ns);
+    let definition = proto::Stream { source, columns, period_ns, ..Default::default() };
+    let meminfo =
+        Meminfo { file, values: vec![0; fields.len()], fields, definition, stream: 0, outage: Outage::default() };
+    (!meminfo.fields.is_empty()).then(|| Box::new(meminfo) as _)
+}
+
+fn lines(text: &[u8]) -> impl Iterator<Item = &[u8]> {
+    let mut start = 0;
+    memchr::memchr_iter(b'\n', text)
+        .chain([text.len()])
+        .map(move |end| &text[std::mem::replace(&mut start, end + 1)..end])
+}
+
+fn value_of(line: &[u8], field: &str) -> Option<i64> {
+    number(words(line.strip_prefix(field.as_bytes())?.strip_prefix(b":")?).next()?).filter(|&kib| kib >= 0)
+}
+
+/// Fills `values`, unless a field is missing or out of order.
+fn scan(text: &[u8], fields: &[&str], values: &mut [i64]) -> Option<()> {
+    let mut lines = lines(text);
+    for (field, value) in fields.iter().zip(values) {
+        *value = lines.find_map(|line| value_of(line, field))?;
+    }
+    Some(())
+}
+
+impl Source for Meminfo {
+    fn describe(&self) -> Vec<String> {
+        vec![format!("meminfo, {}: {}", super::source::every(self.definition.period_ns), self.fields.join(", "))]
+    }
+
+    fn start(&mut self, now: Now, journal: &mut Journal) {
+        self.stream = journal.define(self.definition.clone());
+        self.sample(now, journal);
+    }
+
+    fn period_ns(&self) -> Option<u64> {
+        Some(self.definition.period_ns)
+    }
+
+    fn sample(&mut self, now: Now, journal: &mut Journal) {
+        if self.file.read().ok().and_then(|text| scan(text, &self.fields, &mut self.values)).is_some() {
+            self.outage.end();
+            journal.push(self.stream, now.ns, &self.values);
+        } else {
+            self.outage.begin(journal, || open_gap(Cause::ReadFailed, now.ns, vec![self.stream], "/proc/meminfo"));
+        }
+    }
+
+    fn sampled_streams(&self, streams: &mut Vec<StreamId>) {
+        streams.push(self.stream);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::scan;
+
+    const TEXT: &[u8] = b"MemTotal:  100 kB\nActive(anon): 7 kB\nActive:\t9 kB\nVendor Key: x\nShadowCallStack:12 kB";
+
+    #[test]
+    fn a_field_is_matched_whole() {
+        let mut values = [0; 3];
+        assert_eq!(scan(TEXT, &["MemTotal", "Active", "ShadowCallStack"], &mut values), Some(()));
+        assert_eq!(values, [100, 9, 12]);
+        assert_eq!(scan(TEXT, &["Mem"], &mut values), None);
+    }
+
+    #[test]
+    fn mangled_text_gives_no_negative_size() {
+        let mut random = fastrand::Rng::with_seed(3);
+        let mut scanned = 0;
+        for _ in 0..20_000 {
+            let mut text = TEXT[..random.usize(20..=TEXT.len())].to_vec();
+            for _ in 0..random.usize(..4) {
+                let at = random.usize(..text.len());
+                text[at] = random.choice(*b"-9:\n \0\xff").unwrap();
+            }
+            let mut values = [0; 2];
+            scanned += usize::from(scan(&text, &["MemTotal", "Active"], &mut values).is_some());
+            assert!(values.iter().all(|&kib| kib >= 0));
+        }
+        assert!(scanned > 1000);
+    }
+}

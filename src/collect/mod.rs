@@ -1,0 +1,22 @@
+//! Turns a request into a running recording: sources fill a journal, and the sampler sends it to a sink.
+
+mod counters;
+mod families;
+pub mod ftrace;
+mod meminfo;
+mod prepare;
+mod proc;
+mod recording;
+mod sampler;
+mod sink;
+mod source;
+mod sysfs;
+mod verdicts;
+
+pub use families::Family;
+pub use prepare::Prepared;
+pub use recording::Recording;
+pub use sampler::Ending;
+pub use sink::{Plain, Sink};
+pub use source::{FLUSH_NS, Now, Source, Usage};
+pub use verdicts::{Verdict, judge};

@@ -1,0 +1,105 @@
+//! The resident memory of a target: the sum over its processes, so pages that they share count once for each.
+
+use std::collections::BTreeMap;
+
+use crate::collect::source::{Now, Source, column};
+use crate::machine::files::{KeptFile, number, words};
+use crate::plan::{Context, Findings, Refused, Wanted, unreadable};
+use crate::request::Scope;
+use crate::trace::journal::{Journal, StreamId};
+use crate::trace::proto;
+
+pub struct Resident {
+    context: Context,
+    wanted: Wanted,
+    generation: Option<u64>,
+    /// By target: its stream, and the `statm` of each of its processes.
+    followed: BTreeMap<u32, (StreamId, BTreeMap<u32, KeptFile>)>,
+}
+
+impl Resident {
+    pub fn plan(context: &Context, wanted: &Wanted, findings: &mut Findings) -> Option<Box<dyn Source>> {
+        let targets = context.targets();
+        let mut paths = targets.targets().iter().map(|target| targets.process_file(target.pid, "statm"));
+        let refused = paths.find_map(|path| KeptFile::open(&path).err().map(|error| unreadable(&path, &error)));
+        let no_target = || Refused::absent("it needs a target: -p PID, --app PKG or -- CMD");
+        if let Some(refused) = refused.or_else(|| context.is_system_wide().then(no_target)) {
+            findings.refuse(wanted, &refused);
+            return None;
+        }
+        findings.grant(wanted, proto::Source::Procfs);
+        Some(Box::new(Resident {
+            context: context.clone(),
+            wanted: wanted.clone(),
+            generation: None,
+            followed: BTreeMap::new(),
+        }))
+    }
+
+    fn follow(&mut self, now: Now, journal: &mut Journal) {
+        let mut targets = self.context.targets();
+        targets.refresh(now.ns);
+        if self.generation.replace(targets.generation()) == Some(targets.generation()) {
+            return;
+        }
+        self.followed.retain(|pid, (stream, _)| {
+            let remains = targets.targets().iter().any(|target| target.pid == *pid);
+            if !remains {
+                journal.end_stream(*stream);
+            }
+            remains
+        });
+        for target in targets.targets() {
+            let define = || proto::Stream {
+                source: proto::Source::Procfs.into(),
+                columns: vec![column(&self.wanted, None, rustix::param::page_size() as u64)],
+                pid: Some(target.pid),
+                task_name: target.name.clone(),
+                period_ns: self.wanted.period_ns,
+                ..Default::default()
+            };
+            let (_, files) =
+                self.followed.entry(target.pid).or_insert_with(|| (journal.define(define()), BTreeMap::new()));
+            for pid in targets.processes_of(target.pid) {
+                if !files.contains_key(&pid) {
+                    files.extend(KeptFile::open(&targets.process_file(pid, "statm")).map(|file| (pid, file)));
+                }
+            }
+        }
+    }
+}
+
+impl Source for Resident {
+    fn describe(&self) -> Vec<String> {
+        super::describe("procfs", std::slice::from_ref(&self.wanted))
+    }
+
+    fn start(&mut self, now: Now, journal: &mut Journal) {
+        // Until its exec, a command's memory is a copy of ours.
+        if !matches!(self.context.request.scope, Scope::Command(_)) {
+            self.sample(now, journal);
+        }
+    }
+
+    fn period_ns(&self) -> Option<u64> {
+        Some(self.wanted.period_ns)
+    }
+
+    fn sample(&mut self, now: Now, journal: &mut Journal) {
+        self.follow(now, journal);
+        for (stream, files) in self.followed.values_mut() {
+            let mut pages = 0;
+            files.retain(|_, file| {
+                file.read().ok().and_then(|text| number(words(text).nth(1)?)).inspect(|more| pages += more).is_some()
+            });
+            // Only what has ended has no pages at all.
+            if pages > 0 {
+                journal.push(*stream, now.ns, &[pages]);
+            }
+        }
+    }
+
+    fn sampled_streams(&self, streams: &mut Vec<StreamId>) {
+        streams.extend(self.followed.values().map(|(stream, _)| stream));
+    }
+}

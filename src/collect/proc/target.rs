@@ -1,0 +1,163 @@
+//! A target's CPU time, faults and context switches, from /proc.
+
+use std::collections::BTreeMap;
+
+use super::UsageStream;
+use super::tree::{Needs, Tree};
+use crate::catalog::PerfEvent;
+use crate::collect::source::{Now, Source, Usage};
+use crate::machine::processes::{Target, Targets, Thread};
+use crate::plan::{Context, Fallback, Findings, Wanted};
+use crate::request::Scope;
+use crate::trace::journal::{Journal, StreamId};
+use crate::trace::proto;
+
+struct Followed {
+    target: Target,
+    tree: Tree,
+    /// With threads apart, it holds what they leave over.
+    whole: Option<UsageStream>,
+    threads: BTreeMap<Thread, UsageStream>,
+    /// What the streams of ended threads hold.
+    of_ended_threads: Usage,
+}
+
+struct TargetFiles {
+    context: Context,
+    wanted: Vec<Wanted>,
+    needs: Needs,
+    followed: Vec<Followed>,
+    /// The time of the latest sample. What is found after it was born after it, and counts from zero.
+    sampled_ns: Option<u64>,
+}
+
+pub fn plan(context: &Context, fallbacks: Vec<Fallback>, findings: &mut Findings) -> Option<Box<dyn Source>> {
+    let targets = context.targets();
+    if targets.targets().iter().any(|target| !targets.process_file(target.pid, "stat").exists()) {
+        fallbacks.iter().for_each(|fallback| findings.refuse(&fallback.wanted, &fallback.refused));
+        return None;
+    }
+    let wanted = super::grant(fallbacks, proto::Source::Procfs, findings);
+    let is_switches = |one: &Wanted| one.event.perf() == Some(&PerfEvent::CONTEXT_SWITCHES);
+    let (process_stat, switches) = (!wanted.iter().all(is_switches), wanted.iter().any(is_switches));
+    if switches && !matches!(context.request.scope, Scope::Command(_)) {
+        findings.note("/proc forgets an ended thread's context switches, so those since its last sample are missing");
+    }
+    let needs = Needs { process_stat, switches, per_thread: context.request.per_thread };
+    Some(Box::new(TargetFiles { context: context.clone(), wanted, needs, followed: Vec::new(), sampled_ns: None }))
+}
+
+fn whose(source: proto::Source, pid: u32, tid: Option<u32>, name: &str) -> proto::Stream {
+    proto::Stream { source: source.into(), pid: Some(pid), tid, task_name: name.to_owned(), ..Default::default() }
+}
+
+impl Followed {
+    /// With no `since_ns` this is the recording's start, and the streams begin at what is read.
+    fn sample(
+        &mut self,
+        wanted: &[Wanted],
+        targets: &Targets,
+        per_thread: bool,
+        since_ns: Option<u64>,
+        now_ns: u64,
+        journal: &mut Journal,
+    ) {
+        self.tree.follow(targets);
+        let mut left_over = self.tree.read();
+        let define = |whose, usage: Usage, journal: &mut Journal| {
+            let start = if since_ns.is_some() { Usage::default() } else { usage };
+            UsageStream::define(wanted, whose, since_ns.unwrap_or(now_ns), start, journal)
+        };
+        self.threads.retain(|thread, stream| {
+            let is_alive = self.tree.threads.contains_key(thread);
+            if !is_alive {
+                self.of_ended_threads = self.of_ended_threads.plus(stream.written);
+                journal.end_stream(stream.id);
+            }
+            is_alive
+        });
+        for (&thread, files) in self.tree.threads.iter().filter(|_| per_thread) {
+            let name = String::from_utf8_lossy(&files.name);
+            let new =
+                || define(whose(proto::Source::Procfs, thread.pid, Some(thread.tid), &name), files.usage, journal);
+            let stream = self.threads.entry(thread).or_insert_with(new);
+            journal.rename(stream.id, &name);
+            if since_ns.is_some() {
+                stream.write(wanted, now_ns, files.usage, journal);
+            }
+            left_over = left_over.minus(stream.written);
+        }
+        left_over = left_over.minus(self.of_ended_threads);
+        let new = || define(whose(proto::Source::Procfs, self.target.pid, None, &self.target.name), left_over, journal);
+        let whole = self.whole.get_or_insert_with(new);
+        if since_ns.is_some() {
+            whole.write(wanted, now_ns, left_over, journal);
+        }
+    }
+
+    fn streams(&self) -> impl Iterator<Item = &UsageStream> {
+        self.whole.iter().chain(self.threads.values())
+    }
+}
+
+impl Source for TargetFiles {
+    fn describe(&self) -> Vec<String> {
+        super::describe("procfs", &self.wanted)
+    }
+
+    fn descriptors(&self) -> usize {
+        let mut targets = self.context.targets();
+        targets.rescan();
+        let of_target =
+            |pid| targets.processes_of(pid).len() + targets.threads_of(pid).len() * self.needs.files_a_thread();
+        targets.targets().iter().map(|target| of_target(target.pid)).sum()
+    }
+
+    fn start(&mut self, now: Now, journal: &mut Journal) {
+        self.sample(now, journal);
+    }
+
+    fn period_ns(&self) -> Option<u64> {
+        Some(self.wanted[0].period_ns)
+    }
+
+    fn sample(&mut self, now: Now, journal: &mut Journal) {
+        let mut targets = self.context.targets();
+        targets.refresh(now.ns);
+        for ended in self.followed.extract_if(.., |followed| !targets.targets().contains(&followed.target)) {
+            ended.streams().for_each(|stream| journal.end_stream(stream.id));
+        }
+        for target in targets.targets() {
+            if self.followed.iter().all(|followed| followed.target != *target) {
+                let tree = Tree::new(target.pid, self.needs);
+                self.followed.push(Followed {
+                    target: target.clone(),
+                    tree,
+                    whole: None,
+                    threads: BTreeMap::new(),
+                    of_ended_threads: Usage::default(),
+                });
+            }
+        }
+        for followed in &mut self.followed {
+            followed.sample(&self.wanted, &targets, self.needs.per_thread, self.sampled_ns, now.ns, journal);
+        }
+        self.sampled_ns = Some(now.ns);
+    }
+
+    fn sampled_streams(&self, streams: &mut Vec<StreamId>) {
+        streams.extend(self.followed.iter().flat_map(Followed::streams).map(|stream| stream.id));
+    }
+
+    /// A command has left /proc by now. What its usage holds beyond the samples gets a stream of its own.
+    fn finish(&mut self, now: Now, usage: Option<&Usage>, journal: &mut Journal) {
+        let since_ns = self.sampled_ns.unwrap_or(now.ns);
+        self.sample(now, journal);
+        if let (Some(usage), [followed]) = (usage, &self.followed[..]) {
+            let sampled = followed.streams().fold(followed.of_ended_threads, |sum, stream| sum.plus(stream.written));
+            let whose = whose(proto::Source::Rusage, followed.target.pid, None, &followed.target.name);
+            let mut stream = UsageStream::define(&self.wanted, whose, since_ns, Usage::default(), journal);
+            stream.write(&self.wanted, now.ns, usage.minus(sampled), journal);
+        }
+    }
+}

@@ -23,6 +23,8 @@ mod plan;
 mod analysis;
 #[cfg(feature = "host")]
 mod export;
+#[cfg(all(test, feature = "host"))]
+mod fuzz;
 #[cfg(feature = "host")]
 mod present;
 #[cfg(feature = "host")]

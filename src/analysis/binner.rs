@@ -132,6 +132,10 @@ impl Binner {
         let now = self.clock.now_ns;
         let progress = |layout: &Layout| match layout.row_ns {
             _ if layout.period_ns == 0 && layout.counters.is_empty() => now.saturating_sub(CHANGE_DELAY_NS),
+            // A reading stands for its period at least, so nothing need wait for the next.
+            Some(row_ns) if layout.counters.is_empty() => {
+                row_ns.max(row_ns.saturating_add(layout.period_ns).min(now.saturating_sub(CHANGE_DELAY_NS)))
+            }
             Some(row_ns) => layout.valued_ns.max(row_ns.saturating_sub(TURN_WAIT_NS)),
             None => 0,
         };
@@ -140,9 +144,7 @@ impl Binner {
         let open = self.layouts.iter().flatten().chain(self.app_counters.values());
         let settled = open.map(progress).min().unwrap_or(now.saturating_sub(CHANGE_DELAY_NS));
         for layout in self.layouts.iter_mut().flatten().chain(self.app_counters.values_mut()) {
-            if layout.period_ns == 0 {
-                layout.hold_until(settled, &mut self.windows);
-            }
+            layout.hold_until(settled, &mut self.windows);
         }
         settled
     }

@@ -9,7 +9,7 @@ use super::facts::Facts;
 use super::figures::{Figures, Setting};
 use super::groups::{self, By, Group};
 use super::keys::Keys;
-use super::windows::{Slicing, Window};
+use super::windows::{MOST_WINDOWS, Slicing, Window};
 use crate::series::{Row, Stream, Visitor};
 use crate::trace::proto;
 
@@ -84,6 +84,13 @@ impl<S: Sink> Slicer<S> {
         self.binner.preview().iter().filter(|window| window.length_ns() > 0).map(interval).collect()
     }
 
+    fn slicing(&self) -> Slicing {
+        match self.length {
+            Length::Exactly(_) => Slicing::Every(self.length_ns),
+            Length::PeriodsOver(_) => Slicing::AtLeast(self.length_ns),
+        }
+    }
+
     fn hand_on(&mut self, window: &Window) -> io::Result<()> {
         let has_counts = window.cells.iter().any(|cell| cell.as_count().is_some());
         // The moment between the last tick and the end.
@@ -100,15 +107,24 @@ impl<S: Sink> Visitor for Slicer<S> {
         self.facts.begin(header);
         self.length_ns = match self.length {
             Length::Exactly(length_ns) => length_ns,
-            Length::PeriodsOver(least_ns) => least_ns.next_multiple_of(self.facts.request.period_ns.max(1)),
+            Length::PeriodsOver(least_ns) => {
+                least_ns.checked_next_multiple_of(self.facts.request.period_ns).unwrap_or(least_ns)
+            }
         };
-        self.binner.take_windows(Slicing::Every(self.length_ns));
+        self.binner.take_windows(self.slicing());
         self.binner.begin(header)?;
         self.sink.begin(self.binner.clock.continues);
         Ok(())
     }
 
     fn begin_stream(&mut self, stream: &Stream) -> io::Result<()> {
+        const MOST: u64 = MOST_WINDOWS / 20;
+        if matches!(self.length, Length::Exactly(length_ns) if stream.period_ns / length_ns > MOST) {
+            let period = crate::units::quantity(stream.period_ns as f64, "ns");
+            return Err(io::Error::other(format!(
+                "it has samples {period} apart, and none is split into more than {MOST} intervals"
+            )));
+        }
         self.binner.begin_stream(stream)
     }
 
@@ -139,7 +155,7 @@ impl<S: Sink> Visitor for Slicer<S> {
     fn end(&mut self, header: &proto::Header, end: Option<&proto::End>) -> io::Result<()> {
         self.facts.end(header, end);
         self.binner.end(header, end)?;
-        self.binner.take_windows(Slicing::Every(self.length_ns)).iter().try_for_each(|window| self.hand_on(window))
+        self.binner.take_windows(self.slicing()).iter().try_for_each(|window| self.hand_on(window))
     }
 
     fn record_done(&mut self) -> io::Result<()> {

@@ -8,7 +8,8 @@ use super::cell::{Cell, Count, Reading};
 /// Values that wait for the marks that divide them, which may be written a second later.
 const WAITING_VALUES: usize = 400_000;
 /// One value reaches no further back, and no more windows are open at once, whatever times a trace claims.
-const MOST_WINDOWS: u64 = 20_000;
+pub const MOST_WINDOWS: u64 = 20_000;
+const WINDOWS_IN_STRETCH: u64 = 16;
 
 #[derive(Clone, Debug, Default)]
 pub struct Window {
@@ -46,6 +47,8 @@ impl Window {
 pub enum Slicing {
     Whole,
     Every(u64),
+    /// The same, but a long stretch with no samples in it takes a few long windows.
+    AtLeast(u64),
     AtMarks,
 }
 
@@ -129,7 +132,7 @@ impl Windows {
             from = from.max(end.saturating_sub(width.saturating_mul(MOST_WINDOWS)));
         }
         while from < end
-            && let Some(position) = self.window_at(from)
+            && let Some(position) = self.window_at(from, length / WINDOWS_IN_STRETCH)
         {
             let window = &mut self.open[position];
             let to = end.min(window.span.end);
@@ -143,17 +146,23 @@ impl Windows {
         }
     }
 
-    fn window_at(&mut self, time: u64) -> Option<usize> {
+    /// `stretch` is how long a new window may be, where windows may be long.
+    fn window_at(&mut self, time: u64, stretch: u64) -> Option<usize> {
         let holds = |position: &usize| self.open.get(*position).is_some_and(|window| window.span.contains(&time));
         let near = [self.current, self.current + 1, self.current.wrapping_sub(1)].into_iter().find(holds);
         let position = near.unwrap_or_else(|| self.open.partition_point(|window| window.span.end <= time));
         if !holds(&position) {
-            let Slicing::Every(width) = self.slicing else { return None };
+            let (width, length) = match self.slicing {
+                Slicing::Every(width) => (width, width),
+                Slicing::AtLeast(width) => (width, (stretch / width).max(1) * width),
+                Slicing::Whole | Slicing::AtMarks => return None,
+            };
             if self.open.len() as u64 > 2 * MOST_WINDOWS {
                 return None;
             }
             let start = time - (time - self.range.start) % width;
-            let span = start..start.saturating_add(width).min(self.range.end);
+            let limit = self.open.get(position).map_or(self.range.end, |next| next.span.start);
+            let span = start..start.saturating_add(length).min(limit);
             self.open.insert(position, Window { span, cells: Vec::with_capacity(self.keys) });
         }
         self.current = position;
@@ -165,7 +174,7 @@ impl Windows {
         if time < self.shared_to {
             return false;
         }
-        if let Some(position) = self.window_at(time).filter(|&position| self.open[position].span.start < time) {
+        if let Some(position) = self.window_at(time, 0).filter(|&position| self.open[position].span.start < time) {
             let end = std::mem::replace(&mut self.open[position].span.end, time);
             self.open.insert(position + 1, Window::over(time..end));
         }

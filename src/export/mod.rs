@@ -1,8 +1,6 @@
 //! A trace in other tools' formats, and made whole again in its own. `docs/exports.md` describes each.
 
 pub mod folded;
-#[cfg(test)]
-mod fuzz;
 pub mod parquet;
 pub mod perfetto;
 pub mod repair;

@@ -117,6 +117,15 @@ fn intervals_add_up_to_the_total() {
     assert_says(&saved.text(&["-I", "200ms"]), "0.400 s 43,001 page-faults 215.005 K/sec");
 }
 
+#[test]
+fn a_slow_gauge_is_in_every_interval_of_a_fast_recording() {
+    let mut scene = Scene::system();
+    scene.ticks(On::Cpu(0), &["page-faults"], &[&[1][..]; 30]);
+    scene.gauge("available", None, &[5]).latest_stream().period_ns = 30 * TICK as u64;
+    assert_eq!(scene.saved().text(&["-x,", "-I", "100ms"]).matches(",5.00,bytes,MemAvailable,").count(), 30);
+    assert_says(&scene.saved().report(&["-I", "1ms"]).stderr, "samples 3.00 s apart");
+}
+
 fn repeats(counts: &[i64]) -> Saved {
     let run = |(run, &count)| Scene::command().run(run, 0).counts(On::Anywhere, &[("page-faults", count)]).bytes();
     Saved::of(&(0..).zip(counts).flat_map(run).collect::<Vec<u8>>())

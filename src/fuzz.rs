@@ -1,17 +1,29 @@
-//! Feeds the reader, the join and every exporter traces that are mutated field by field and then sealed again,
+//! Feeds the reader, the join, every exporter and every report traces that are mutated field by field and then sealed again,
 //! so that the faults get past the checksum. `CORETAP_FUZZ_CASES=100000 cargo test --lib fuzz` runs for longer.
 
 use std::io;
+use std::time::Duration;
 
 use fastrand::Rng;
 use prost::Message;
 use prost::encoding::{WireType, decode_key, decode_varint, encode_key, encode_varint};
+use ratatui::Terminal;
+use ratatui::backend::TestBackend;
 
-use super::folded::Folded;
-use super::parquet::Parquet;
-use super::perfetto::Perfetto;
-use super::repair::repair;
-use super::text::{Lines, Syntax};
+use crate::analysis::comparison::Comparison;
+use crate::analysis::groups::By;
+use crate::analysis::recent::{self, Recent};
+use crate::analysis::summary::{Summariser, Summary};
+use crate::analysis::{Query, timeline};
+use crate::export::folded::Folded;
+use crate::export::parquet::Parquet;
+use crate::export::perfetto::Perfetto;
+use crate::export::repair::repair;
+use crate::export::text::{Lines, Syntax};
+use crate::present::dashboard::Dashboard;
+use crate::present::perf::{self, Block};
+use crate::present::text::Layout;
+use crate::present::{self, Colours};
 use crate::series::join::{Join, Survey};
 use crate::series::{self, Decoder};
 use crate::trace::frame::Framer;
@@ -19,7 +31,7 @@ use crate::trace::proto::{self, record::Body};
 use crate::values::flatten::{Flattener, Mode};
 use crate::{Reader, Status, Value};
 
-const SEEDS: [&[u8]; 1] = [include_bytes!("../../tests/golden/v1-every-record.ctap")];
+const SEEDS: [&[u8]; 1] = [include_bytes!("../tests/golden/v1-every-record.ctap")];
 const QUICK_CASES: u64 = 1000;
 const EDGES: [u64; 12] =
     [0, 1, 2, 7, 255, 4096, 1 << 31, (1 << 32) - 1, (1 << 63) - 1, 1 << 63, u64::MAX - 1, u64::MAX];
@@ -161,6 +173,8 @@ fn exercise(random: &mut Rng, trace: &[u8]) -> bool {
             .and_then(|()| series::read(trace, &mut Join::new(&mut joined, agent, || Ok(trace)))),
     );
 
+    report(random, trace);
+
     let mut repaired = Vec::new();
     if repair(trace, Decoder::default(), &mut repaired).unwrap().recordings > 0 {
         let mut reader = Reader::new(&repaired[..]);
@@ -171,8 +185,38 @@ fn exercise(random: &mut Rng, trace: &[u8]) -> bool {
     true
 }
 
+fn report(random: &mut Rng, trace: &[u8]) {
+    let by = [None, Some(By::Cpu), Some(By::Cluster), Some(By::Thread), Some(By::Section)][random.usize(..5)];
+    let range = if random.u32(..4) == 0 { 150_000_000..350_000_000 } else { 0..u64::MAX };
+    let query = Query { by, range, metrics: Vec::new() };
+    let mut visitor = (Summariser::new(&query), (timeline::visitor(&query), recent::visitor(&query, 30_000_000_000)));
+    series::read(trace, &mut visitor).unwrap();
+    let (summary, (timeline, recent)) = (visitor.0.finish(), visitor.1);
+
+    let Summary { total, groups, facts, .. } = &summary;
+    let block = Block { time_ns: None, total, groups, by, facts, repeats: true };
+    let json = present::json::summary(&summary);
+    serde_json::from_str::<serde_json::Value>(&json).unwrap();
+    for text in [
+        json,
+        present::text::summary(&summary, Layout { colours: Colours::Off, width: 80, circumstances: true }),
+        perf::block(&block, &perf::Syntax::Separated(",".to_owned())),
+        present::comparison::text(&Comparison::of([&summary; 2]), [&summary; 2], Colours::Off),
+    ] {
+        assert!(!text.contains('\x1b') && !text.contains("NaN"), "{text}");
+    }
+    // Drawing is slow.
+    if random.u32(..8) == 0 {
+        present::html::page(&summary, &timeline::finish(timeline)).unwrap();
+        let dashboard =
+            Dashboard { recent: &Recent::of(&recent), silence: Duration::ZERO, message: None, stopping: false };
+        let mut terminal = Terminal::new(TestBackend::new(random.u16(..130), random.u16(..40))).unwrap();
+        terminal.draw(|frame| dashboard.draw(frame)).unwrap();
+    }
+}
+
 #[test]
-fn no_mutated_trace_breaks_the_reader_or_an_exporter() {
+fn no_mutated_trace_breaks_the_reader_an_exporter_or_a_report() {
     let cases = std::env::var("CORETAP_FUZZ_CASES").map_or(QUICK_CASES, |cases| cases.parse().unwrap());
     let was_read = |&seed: &u64| {
         let mut random = Rng::with_seed(seed);

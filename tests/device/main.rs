@@ -6,7 +6,12 @@
 //! ```
 #![cfg(target_os = "linux")]
 
+mod counts;
+mod machine;
+pub mod recorded;
 pub mod rig;
+#[path = "../support/mod.rs"]
+pub mod support;
 
 /// The rig itself, read with perf and /proc: every other test takes these answers on trust.
 mod rig_checks {

@@ -1,0 +1,254 @@
+//! Frequency, a stock phone's permissions, suspend, and faults that may be caused only in a guest.
+
+use crate::recorded::{MISSES, OFFER, THIRTEEN_THOUSAND, by, record, script};
+use crate::rig::{Freq, Guest, Kernel, Options, Tree};
+use crate::support::{Row, total};
+
+const SHELL: &str = "as='work as 2000'";
+const TRACING: &str = "/sys/kernel/tracing";
+const SET_FREQUENCY: &str = "set_mhz() { echo ${2}000 >/sys/devices/system/cpu/cpufreq/policy$1/scaling_setspeed; }";
+
+/// A series in MHz, without repeats.
+fn steps(rows: &[Row], event: &str) -> Vec<i64> {
+    let mut steps: Vec<i64> =
+        rows.iter().filter(|row| row.event == event).filter_map(|row| Some(row.value? / 1_000_000)).collect();
+    steps.dedup();
+    steps
+}
+
+#[test]
+fn the_machine_is_followed_with_few_permissions_and_through_faults() {
+    for (kernel, freq) in [(Kernel::V6_1, Freq::Slow), (Kernel::V6_12, Freq::Fast)] {
+        let guest = &Guest::boot(Options { kernel, freq, tree: Tree::TriIdle, ..Options::default() });
+        guest.run(OFFER);
+        guest.run(
+            "for policy in /sys/devices/system/cpu/cpufreq/policy*; do echo userspace >$policy/scaling_governor; done",
+        );
+        frequency_comes_back_from_both_sources(guest);
+        a_killed_runs_instance_is_cleared(guest);
+        a_suspend_is_a_gap_on_one_timeline(guest);
+        the_self_test_passes_and_can_fail(guest);
+        if kernel == Kernel::V6_12 {
+            a_full_disk_is_a_failure(guest);
+            a_wall_clock_that_jumps_moves_no_row(guest);
+            an_idle_cpu_is_never_throttled(guest);
+        }
+        the_shell_counts_a_command_with_pmus_hidden(guest);
+        the_shell_borrows_the_shared_buffer(guest);
+        a_set_user_id_program_leaves_a_gap(guest);
+        without_kernel_mode_nothing_reads_a_false_zero(guest);
+        without_perf_counts_come_from_elsewhere(guest);
+    }
+}
+
+/// With case 5: a CPU that never changes holds its value from sysfs.
+fn frequency_comes_back_from_both_sources(guest: &Guest) {
+    let recorded = script(
+        guest,
+        &format!(
+            "{SET_FREQUENCY}; set_mhz 0 300; set_mhz 4 400; set_mhz 7 1500
+             start -i 50ms -e freq,ftrace,cap
+             ls {TRACING}/instances | grep -q coretap; grown
+             set_mhz 0 900; set_mhz 0 1800; set_mhz 4 2400; grown
+             echo 1200000 >/sys/devices/system/cpu/cpufreq/policy4/scaling_max_freq; grown; stop
+             echo 2400000 >/sys/devices/system/cpu/cpufreq/policy4/scaling_max_freq
+             [ -z \"$(ls {TRACING}/instances)\" ]"
+        ),
+    );
+    for cpu in 0..8 {
+        let expected: &[i64] = match cpu {
+            0..=3 => &[300, 900, 1800],
+            4..=6 => &[400, 2400, 1200],
+            _ => &[1500],
+        };
+        assert_eq!(steps(&recorded.rows, &format!("FTRACE_CORE_{cpu}_CLK_FREQ_HZ")), expected, "CPU {cpu}");
+        // Polling may miss the brief step.
+        let lasting = |steps: &[i64]| steps.iter().copied().filter(|&mhz| mhz != 900).collect::<Vec<_>>();
+        assert_eq!(
+            lasting(&steps(&recorded.rows, &format!("SYSFS_CORE_{cpu}_CLK_FREQ_HZ"))),
+            lasting(expected),
+            "CPU {cpu}"
+        );
+    }
+    let caps: Vec<Row> = recorded.rows.iter().filter(|row| row.cpu == Some(6)).cloned().collect();
+    assert_eq!(steps(&caps, "CPU_FREQ_CAP_HZ"), [2400, 1200]);
+    // The kernel's timestamp falls between the samples on either side of the change.
+    let times = |event: &'static str, hz| {
+        recorded.rows.iter().filter(move |row| row.event == event && row.value == Some(hz)).map(|row| row.time_ns)
+    };
+    let changed = times("FTRACE_CORE_4_CLK_FREQ_HZ", 2_400_000_000).next().unwrap();
+    let (before, after) =
+        (times("SYSFS_CORE_4_CLK_FREQ_HZ", 400_000_000), times("SYSFS_CORE_4_CLK_FREQ_HZ", 2_400_000_000));
+    assert!(before.rev().nth(1).unwrap() < changed && changed < after.take(2).last().unwrap());
+}
+
+fn a_killed_runs_instance_is_cleared(guest: &Guest) {
+    script(
+        guest,
+        &format!(
+            "start -e ftrace; kill -9 $agent; wait $agent || true
+             ls {TRACING}/instances | grep -q coretap
+             coretap-agent record -e mem -d 1ms
+             [ -z \"$(ls {TRACING}/instances)\" ]"
+        ),
+    );
+}
+
+/// Case 13.
+fn a_suspend_is_a_gap_on_one_timeline(guest: &Guest) {
+    let recorded = script(
+        guest,
+        "start -a -i 50ms -e cache-misses,task-clock,freq,ftrace,MEMINFO_MEMFREE; work cpu 7 inject 3 5; grown
+         echo +3 >/sys/class/rtc/rtc0/wakealarm; echo freeze >/sys/power/state
+         grown; work cpu 7 inject 3 6; stop; cat /proc/uptime",
+    );
+    assert!(recorded.verified.contains("suspend"), "{}", recorded.verified);
+    assert_eq!(total(&recorded.rows, MISSES), 11);
+    let uptime: f64 = recorded.stderr.lines().last().unwrap().split(' ').next().unwrap().parse().unwrap();
+    let memory: Vec<u64> = recorded
+        .rows
+        .iter()
+        .filter(|row| row.source == "meminfo" && row.value.is_some())
+        .map(|row| row.time_ns)
+        .collect();
+    let sleep = memory.windows(2).max_by_key(|pair| pair[1] - pair[0]).unwrap();
+    assert!(sleep[1] - sleep[0] > 500_000_000 && *memory.last().unwrap() as f64 / 1e9 < uptime + 0.01);
+    for event in [MISSES, "PERF_SW_TASK_CLOCK", "SYSFS_CORE_7_CLK_FREQ_HZ", "FTRACE_CORE_7_CLK_FREQ_HZ"] {
+        let series: Vec<&Row> = recorded.rows.iter().filter(|row| row.event == event && row.cpu == Some(7)).collect();
+        assert!(series.iter().any(|row| row.status == "gap" && row.time_ns < sleep[1]), "{event}");
+        let last = series.last().unwrap();
+        assert!(last.value.is_some() && last.time_ns >= sleep[1], "{event}");
+    }
+}
+
+fn the_self_test_passes_and_can_fail(guest: &Guest) {
+    let report = String::from_utf8(guest.sh("coretap-agent doctor").stdout).unwrap();
+    let passed = |check: &str| {
+        report
+            .lines()
+            .filter(|line| line.split_whitespace().collect::<Vec<_>>().join(" ").starts_with(&format!("{check} ok")))
+            .count()
+    };
+    assert_eq!((passed("page faults"), passed("cycles")), (3, 3), "{report}");
+    // The emulator lists instructions once told to, and counts none.
+    guest.run("echo '7 8' >/sys/module/rigpmu/parameters/offer");
+    let failed = guest.sh("coretap-agent doctor");
+    let report = String::from_utf8(failed.stdout).unwrap();
+    assert!(failed.status.code() == Some(1) && report.contains("instructions  FAILED   counted 0"), "{report}");
+}
+
+fn a_full_disk_is_a_failure(guest: &Guest) {
+    let said = guest.run(
+        "mkdir /small; mount -t tmpfs -o size=16k tmpfs /small
+         coretap-agent record -i 5ms -e mem,sw -o /small/full.ctap 2>&1 || echo status $?",
+    );
+    assert!(said.contains("cannot write /small/full.ctap: No space left") && said.ends_with("status 1\n"), "{said}");
+    assert!(total(&crate::support::decode(guest.pull("/small/full.ctap")), "PERF_SW_TASK_CLOCK") > 0);
+}
+
+fn a_wall_clock_that_jumps_moves_no_row(guest: &Guest) {
+    let rows = script(
+        guest,
+        "start -i 50ms -e MEMINFO_MEMFREE; grown; date -s '2031-01-01'; grown; date -s '2001-01-01'; grown; stop",
+    )
+    .rows;
+    assert!(
+        rows.is_sorted_by_key(|row| row.time_ns) && rows.last().unwrap().time_ns - rows[0].time_ns < 60_000_000_000
+    );
+}
+
+/// The kernel throttles a timer that fires too often between two ticks of the scheduler, and an idle CPU has none.
+fn an_idle_cpu_is_never_throttled(guest: &Guest) {
+    let recorded = script(
+        guest,
+        "rate=/proc/sys/kernel/perf_event_max_sample_rate; echo 0 >/proc/sys/kernel/perf_cpu_time_max_percent
+         echo 99 >/proc/sys/kernel/perf_cpu_time_max_percent; echo 5000 >$rate
+         coretap-agent record --dry-run -i 20ms -e sw; coretap-agent record -i 20ms -d 2s -e sw; echo 100000 >$rate",
+    );
+    assert!(recorded.stderr.contains("sampled by the kernel"), "{}", recorded.stderr);
+    assert!(!recorded.verified.contains("overrun"), "{}", recorded.verified);
+}
+
+fn the_shell_counts_a_command_with_pmus_hidden(guest: &Guest) {
+    guest.run(
+        "echo 1 >/proc/sys/kernel/perf_event_paranoid; chmod 700 /sys/bus/event_source/devices /sys/devices/armv8*",
+    );
+    let recorded =
+        script(guest, &format!("work as 2000 coretap-agent record -e cache-misses,sw,freq -- {THIRTEEN_THOUSAND}"));
+    let expected = (0..).map(Some).zip([0, 1000, 0, 0, 0, 5000, 0, 7000]).collect();
+    assert_eq!(by(&recorded.rows, MISSES, |row| row.cpu), expected);
+    assert!(recorded.rows.iter().all(|row| row.status != "estimated" && ["perf", "sysfs"].contains(&&*row.source)));
+    assert!(total(&recorded.rows, "PERF_SW_CPU_MIGRATIONS") >= 2);
+
+    let recorded = script(guest, "work as 2000 coretap-agent record -a -e cache-misses,sw -- work touch 3000");
+    assert!(
+        recorded.stderr.contains("denied: PERF_HW_CACHE_MISSES") && recorded.stderr.contains("--app PKG or -- CMD")
+    );
+    assert!(recorded.rows.iter().all(|row| row.source == "procfs"));
+    assert!(total(&recorded.rows, "PERF_SW_PAGE_FAULTS") >= 3000);
+}
+
+/// With case 14.
+fn the_shell_borrows_the_shared_buffer(guest: &Guest) {
+    let settings = format!("cat {TRACING}/tracing_on {TRACING}/trace_clock {TRACING}/set_event");
+    let before = guest.run(&format!(
+        "cd {TRACING}; chmod a+rx . per_cpu per_cpu/* events events/power events/power/cpu_frequency
+         chmod a+r events/header_page events/enable events/power/cpu_frequency/format per_cpu/*/trace_pipe_raw set_event current_tracer
+         chmod a+rw tracing_on trace_clock events/power/cpu_frequency/enable; echo 0 >tracing_on; {settings}"
+    ));
+    let recorded =
+        script(guest, &format!("{SHELL}; {SET_FREQUENCY}; set_mhz 7 500; start -e ftrace; set_mhz 7 3000; stop"));
+    assert_eq!(steps(&recorded.rows, "FTRACE_CORE_7_CLK_FREQ_HZ"), [500, 3000]);
+    assert_eq!(guest.run(&settings), before);
+
+    let after_a_kill = format!(
+        "{SHELL}; start -e ftrace; kill -9 $agent; wait $agent || true; grep -q cpu_frequency {TRACING}/set_event"
+    );
+    script(guest, &format!("{after_a_kill}; $as coretap-agent record -d 1ms -e ftrace"));
+    assert_eq!(guest.run(&settings), before);
+
+    let theirs = guest.run(&format!("echo 1 >{TRACING}/events/sched/sched_process_exit/enable; {settings}"));
+    let recorded = script(guest, "work as 2000 coretap-agent record -d 1ms -e ftrace,mem");
+    assert!(recorded.stderr.contains("another tracer") && recorded.stderr.contains("-e freq"), "{}", recorded.stderr);
+    assert_eq!(guest.run(&settings), theirs);
+}
+
+fn a_set_user_id_program_leaves_a_gap(guest: &Guest) {
+    guest.run("cp /bin/work /tmp/privileged; chmod 4755 /tmp/privileged");
+    let recorded =
+        script(guest, "work as 2000 coretap-agent record -e task-clock -- sh -c 'exec /tmp/privileged spin 500'");
+    assert!(
+        recorded.stderr.contains("set-user-id") && recorded.verified.contains("not attached"),
+        "{}",
+        recorded.stderr
+    );
+}
+
+fn without_kernel_mode_nothing_reads_a_false_zero(guest: &Guest) {
+    guest.run("echo 2 >/proc/sys/kernel/perf_event_paranoid");
+    let recorded =
+        script(guest, "work as 2000 coretap-agent record -e cycles,sw -- work sleep 1 sleep 1 sleep 1 spin 20");
+    assert!(
+        total(&recorded.rows, "PERF_HW_CPU_CYCLES:u") > 0 && total(&recorded.rows, "PERF_SW_CONTEXT_SWITCHES") >= 3
+    );
+    assert!(recorded.rows.iter().all(|row| row.event != "PERF_SW_CPU_MIGRATIONS"));
+    let advice = String::from_utf8(guest.sh("work as 2000 coretap-agent doctor").stdout).unwrap();
+    assert!(advice.contains("sudo sysctl kernel.perf_event_paranoid=1"), "{advice}");
+}
+
+/// An app's profile, with case 3: an unreadable file costs only what depends on it.
+fn without_perf_counts_come_from_elsewhere(guest: &Guest) {
+    guest.run("echo 3 >/proc/sys/kernel/perf_event_paranoid; chmod 400 /proc/stat /proc/vmstat");
+    let flags = "-i 20ms -e cycles,sw,busy,freq,mem -- work touch 3000 spin 100";
+    let recorded = script(guest, &format!("work as 2000 coretap-agent record {flags}"));
+    assert!(
+        recorded.stderr.contains("denied: CPU_BUSY_TIME") && recorded.stderr.contains("denied: PERF_HW_CPU_CYCLES")
+    );
+    assert_eq!(
+        by(&recorded.rows, "", |row| row.source.clone()).into_keys().collect::<Vec<_>>(),
+        ["meminfo", "procfs", "rusage", "sysfs"]
+    );
+    let by_perf = total(&record(guest, flags).rows, "PERF_SW_PAGE_FAULTS");
+    assert!(total(&recorded.rows, "PERF_SW_PAGE_FAULTS").abs_diff(by_perf) < 40);
+    assert!(total(&recorded.rows, "PERF_SW_TASK_CLOCK") >= 100_000_000);
+}

@@ -69,20 +69,20 @@ pub fn count(counter: &Counter) -> String {
     match (counter.value(), counter.name.unit.as_str()) {
         (None, _) => "<not counted>".to_owned(),
         (Some(ns), "ns") => format!("{} ms", fixed(ns / 1e6, 2)),
+        // A mean of rare events must not pass for zero.
+        (Some(mean), _) if mean < 10.0 && counter.exact().is_none() => three_digits(mean),
         (Some(_), _) => grouped(counter.rounded().unwrap_or_default().into()),
     }
 }
 
-pub fn is_percentage(metric: &Derived) -> bool {
-    metric.row.is_some_and(|row| row.label.starts_with('%'))
-}
-
 pub fn metric(metric: &Derived) -> String {
-    if is_percentage(metric) { format!("{}%", fixed(metric.value, 2)) } else { amount_of_metric(metric) }
-}
-
-fn amount_of_metric(metric: &Derived) -> String {
-    if metric.row.is_some() { real(metric.value) } else { amount(metric.value, "") }
+    match (metric.row, metric.value) {
+        (None, value) => amount(value, ""),
+        (Some(row), value) if row.label.starts_with('%') => format!("{}%", fixed(value, 2)),
+        (Some(_), value) if value > 0.0 && value < 0.001 => "<0.001".to_owned(),
+        (Some(_), value) if value < 10.0 => fixed(value, 3),
+        (Some(_), value) => real(value),
+    }
 }
 
 /// perf's words for a built-in metric, or the user's name for their own.

@@ -1,10 +1,9 @@
 //! Finds the intact records in a byte stream, and says what lay between them.
 
 mod diagnosis;
+mod fast;
 
 use std::io::{self, Read};
-
-use prost::Message;
 
 pub use self::diagnosis::{LikelyCause, has_translated_newlines};
 use super::frame::{self, Frame};
@@ -84,7 +83,7 @@ impl<R: Read> RecordReader<R> {
                     let at = self.start;
                     self.advance(length);
                     let stored = &self.buffer[at..at + length];
-                    return Ok(Some(match Record::decode(&stored[message..]) {
+                    return Ok(Some(match fast::record(&stored[message..]) {
                         Ok(record) => Item::Record { record, offset, stored },
                         Err(_) => Item::Damage(Damage {
                             offset,

@@ -5,8 +5,12 @@ mod support;
 
 mod breakdowns;
 mod compare;
+#[cfg(target_os = "linux")]
+mod live;
 mod metrics;
 mod page;
 mod published;
 mod scene;
+#[cfg(target_os = "linux")]
+mod stat;
 mod totals;

@@ -33,7 +33,8 @@ impl Tables {
 pub fn subject(facts: &Facts) -> String {
     const LONGEST: usize = 100;
     let request = &facts.request;
-    let command = shlex::try_join(request.command.iter().map(String::as_str)).unwrap_or_else(|_| request.command.join(" "));
+    let command =
+        shlex::try_join(request.command.iter().map(String::as_str)).unwrap_or_else(|_| request.command.join(" "));
     let cut =
         command.char_indices().nth(LONGEST).map_or_else(|| command.clone(), |(at, _)| format!("{}…", &command[..at]));
     match request.scope() {

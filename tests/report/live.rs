@@ -1,0 +1,139 @@
+//! `live` in a real terminal of 80 by 24, watching a folder that stands in for a phone's sysfs.
+
+use std::fs::{self, OpenOptions};
+use std::io::Write;
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use tempfile::TempDir;
+
+use crate::scene::assert_says;
+use crate::support::{self, HOST, succeed};
+
+const CPUS: &str = "sys/devices/system/cpu";
+
+/// A tmux server of its own, which ends with this value.
+struct Terminal(TempDir);
+
+impl Terminal {
+    /// Runs `coretap live FLAGS`, and then tells how it left the terminal.
+    fn live(flags: &str) -> Option<Terminal> {
+        let terminal = Terminal(support::have_program("tmux").then(|| tempfile::tempdir().unwrap())?);
+        terminal.write(&format!("{CPUS}/present"), "0-7");
+        terminal.write(&format!("{CPUS}/online"), "0-7");
+        for (cpus, khz) in [(0..=3, "1800000"), (4..=6, "2400000"), (7..=7, "3000000")] {
+            for cpu in cpus.clone() {
+                terminal.write(
+                    &format!("{CPUS}/cpu{cpu}/cpufreq/related_cpus"),
+                    &format!("{}-{}", cpus.start(), cpus.end()),
+                );
+                for file in ["cpuinfo_max_freq", "scaling_max_freq", "scaling_cur_freq"] {
+                    terminal.write(&format!("{CPUS}/cpu{cpu}/cpufreq/{file}"), khz);
+                }
+            }
+        }
+        terminal.write("sys/class/thermal/thermal_zone0/type", "skin");
+        terminal.write("sys/class/thermal/thermal_zone0/temp", "41000");
+        terminal.write("proc/meminfo", "MemTotal: 8388608 kB\nMemFree: 1048576 kB\nMemAvailable: 3145728 kB");
+        let script = format!(
+            "before=$(stty -g); sh -c 'echo $$ >pid; exec \"$0\" \"$@\"' '{HOST}' live --root . {flags}; status=$?
+             [ \"$(stty -g)\" = \"$before\" ] && echo \"restored, status $status\"; read -r _"
+        );
+        terminal.tmux(&["new-session", "-d", "-x", "80", "-y", "24", "sh", "-c", &script]);
+        Some(terminal)
+    }
+
+    /// In place, since the recorder keeps its files open.
+    fn write(&self, path: &str, text: &str) {
+        let path = self.0.path().join(path);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        let mut file = OpenOptions::new().write(true).create(true).truncate(false).open(path).unwrap();
+        file.write_all(format!("{text}\n").as_bytes()).unwrap();
+    }
+
+    fn tmux(&self, arguments: &[&str]) -> String {
+        let mut tmux = Command::new("tmux");
+        tmux.current_dir(&self.0).args(["-u", "-f", "/dev/null", "-S"]).arg(self.0.path().join("tmux"));
+        String::from_utf8(tmux.args(arguments).output().unwrap().stdout).unwrap()
+    }
+
+    /// Gives the screen, once it shows `words`.
+    #[track_caller]
+    fn wait_for(&self, words: &str) -> String {
+        let deadline = Instant::now() + Duration::from_secs(60);
+        loop {
+            let screen = self.tmux(&["capture-pane", "-p"]);
+            if screen.contains(words) {
+                return screen;
+            }
+            assert!(Instant::now() < deadline, "no `{words}` on:\n{screen}");
+            std::thread::sleep(Duration::from_millis(50));
+        }
+    }
+
+    #[track_caller]
+    fn wait_until_restored(&self, status: u8) -> String {
+        let screen = self.wait_for(&format!("restored, status {status}"));
+        assert_eq!(self.tmux(&["display-message", "-p", "#{alternate_on} #{cursor_flag}"]), "0 1\n");
+        screen
+    }
+
+    fn signal(&self, name: &str) {
+        let kill = Command::new("sh").current_dir(&self.0).args(["-c", &format!("kill -{name} $(cat pid)")]).status();
+        assert!(kill.unwrap().success());
+    }
+}
+
+impl Drop for Terminal {
+    fn drop(&mut self) {
+        self.tmux(&["kill-server"]);
+    }
+}
+
+#[test]
+fn throttling_shows_as_it_happens_and_the_trace_is_saved() {
+    let Some(terminal) = Terminal::live("-e throttle,mem -o t.ctap") else { return };
+    for words in ["CPUs 0-3  1.80 GHz  cap 1.80 GHz", "CPUs 4-6  2.40 GHz", "skin 41.0 °C", "MemAvailable  3.00 GiB"] {
+        terminal.wait_for(words);
+    }
+    terminal.write(&format!("{CPUS}/cpu7/cpufreq/scaling_max_freq"), "1500000");
+    terminal.write(&format!("{CPUS}/cpu7/cpufreq/scaling_cur_freq"), "1200000");
+    let screen = terminal.wait_for("CPU 7  1.20 GHz  cap 1.50 GHz LOW");
+    assert!(screen.contains(|c| ('\u{2801}'..='\u{28ff}').contains(&c)), "nothing is drawn on:\n{screen}");
+
+    terminal.tmux(&["resize-window", "-x", "40", "-y", "10"]);
+    terminal.wait_for("no room for 3 more");
+    terminal.tmux(&["resize-window", "-x", "80", "-y", "24"]);
+    terminal.tmux(&["send-keys", "q"]);
+    assert_says(&terminal.wait_until_restored(0), "Throttled: the cap of CPU 7 was lowered");
+    succeed(&terminal.0, &["verify", "t.ctap"]);
+    assert_says(&succeed(&terminal.0, &["report", "t.ctap"]).stdout, "CPU 7 1.20 GHz");
+}
+
+#[test]
+fn a_gap_is_shown_and_a_signal_restores_the_terminal() {
+    let Some(terminal) = Terminal::live("-e freq -i 10ms") else { return };
+    terminal.wait_for("CPU 7  3.00 GHz");
+    terminal.signal("STOP");
+    std::thread::sleep(Duration::from_millis(200));
+    terminal.signal("CONT");
+    assert_says(&terminal.wait_for("×"), "late tick");
+    terminal.signal("TERM");
+    terminal.wait_until_restored(0);
+}
+
+#[test]
+fn a_commands_output_waits_until_the_dashboard_has_closed() {
+    let command = "sh -c 'echo said $((6 * 7)); until [ -e done ]; do sleep 0.05; done; exit 4'";
+    let Some(terminal) = Terminal::live(&format!("-a -e freq -- {command}")) else { return };
+    assert!(!terminal.wait_for("CPU 7  3.00 GHz").contains("said 42"));
+    terminal.write("done", "");
+    assert_says(&terminal.wait_until_restored(4), "said 42");
+}
+
+#[test]
+fn without_a_terminal_it_points_to_stat() {
+    let refused = support::run(".", &["live"]);
+    assert_eq!(refused.code, Some(2));
+    assert_says(&refused.stderr, "needs a terminal; `coretap stat -I 1s`");
+}

@@ -47,13 +47,17 @@ struct Gauge {
 }
 
 impl Layout {
+    fn hold(&self, span: Range<u64>, windows: &mut Windows) {
+        windows.add(span, self.gauges.iter().map(|gauge| (gauge.key, Amount::Reading(gauge.reading))));
+    }
+
     /// Adds the readings' time up to `time`. A periodic reading with no timely successor stands for one period.
     fn hold_until(&mut self, time: u64, windows: &mut Windows) {
         let Some((taken, added)) = self.held else { return };
         let stale = self.period_ns > 0 && time.saturating_sub(taken) > self.period_ns.saturating_mul(2);
         let until = if stale { taken.saturating_add(self.period_ns) } else { time };
         if until > added {
-            self.gauges.iter().for_each(|gauge| windows.add(gauge.key, added..until, Amount::Reading(gauge.reading)));
+            self.hold(added..until, windows);
             self.held = Some((taken, until));
         }
     }
@@ -62,8 +66,7 @@ impl Layout {
     fn release(&mut self, time: u64, windows: &mut Windows) {
         self.hold_until(time, windows);
         if let Some((taken, _)) = self.held.take().filter(|(taken, added)| taken == added) {
-            let span = taken.saturating_sub(1)..taken.max(1);
-            self.gauges.iter().for_each(|gauge| windows.add(gauge.key, span.clone(), Amount::Reading(gauge.reading)));
+            self.hold(taken.saturating_sub(1)..taken.max(1), windows);
         }
     }
 
@@ -78,7 +81,7 @@ impl Layout {
 
     /// Says the same of every counter.
     fn note(&self, span: Range<u64>, count: Count, windows: &mut Windows) {
-        self.counters.iter().for_each(|&(_, key)| windows.add(key, not_empty(span.clone()), Amount::Count(count)));
+        windows.add(not_empty(span), self.counters.iter().map(|&(_, key)| (key, Amount::Count(count))));
     }
 }
 
@@ -244,10 +247,12 @@ impl Visitor for Binner {
                     // Counts that the kernel kept from power-on reach back before the recording.
                     self.clock.start_ns = self.clock.start_ns.min(span.start);
                 }
-                for &(column, key) in &layout.counters {
-                    let count =
-                        Count { sum: row.values[column], running_ns, missed_ns, has_value: true, ..Count::default() };
-                    self.windows.add(key, span.clone(), Amount::Count(count));
+                if !layout.counters.is_empty() {
+                    let count = Count { running_ns, missed_ns, has_value: true, ..Count::default() };
+                    let amount = |&(column, key): &(usize, usize)| {
+                        (key, Amount::Count(Count { sum: row.values[column], ..count }))
+                    };
+                    self.windows.add(span, layout.counters.iter().map(amount));
                 }
                 if !layout.gauges.is_empty() {
                     layout.read(time, row.values, &mut self.windows);

@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use super::Query;
 use super::binner::Binner;
+use super::cell::Cell;
 use super::facts::Facts;
 use super::figures::{Figures, Setting};
 use super::groups::{self, By, Group};
@@ -92,10 +93,10 @@ impl<S: Sink> Slicer<S> {
     }
 
     fn hand_on(&mut self, window: &Window) -> io::Result<()> {
-        let has_counts = window.cells.iter().any(|cell| cell.as_count().is_some());
+        let has_counts = || window.cells.iter().any(|cell| cell.as_count().is_some());
         // The moment between the last tick and the end.
-        let is_sliver = window.length_ns() <= self.length_ns / 100 && !has_counts;
-        if is_sliver || window.cells.is_empty() {
+        let is_sliver = window.length_ns() <= self.length_ns / 100 && !has_counts();
+        if is_sliver || window.cells.iter().all(|cell| matches!(cell, Cell::Empty)) {
             return Ok(());
         }
         self.sink.slice(&Slice { window, keys: &self.binner.keys, facts: &self.facts })

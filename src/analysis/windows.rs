@@ -88,25 +88,22 @@ impl Windows {
         }
     }
 
-    /// `span` is not empty.
+    /// Adds the amounts of one row, each under its key. `span` is not empty.
     #[inline]
-    pub fn add(&mut self, key: usize, span: Range<u64>, amount: Amount) {
+    pub fn add(&mut self, span: Range<u64>, amounts: impl Iterator<Item = (usize, Amount)> + Clone) {
         if self.slicing == Slicing::AtMarks {
-            return self.defer(key, span, amount);
+            self.waiting.extend(amounts.map(|(key, amount)| (key, span.clone(), amount)));
+            return self.settle(WAITING_VALUES);
         }
-        match (self.open.get_mut(self.current), &amount) {
-            (Some(window), _) if span.start < window.span.start || span.end > window.span.end => {
-                self.share(key, span, amount);
+        match self.open.get_mut(self.current) {
+            Some(window) if window.span.start <= span.start && span.end <= window.span.end => {
+                amounts.for_each(|(key, amount)| match amount {
+                    Amount::Count(count) => window.cell(key).count(&count),
+                    Amount::Reading(reading) => window.cell(key).hold(reading, span.end - span.start),
+                });
             }
-            (Some(window), Amount::Count(count)) => window.cell(key).count(count),
-            (Some(window), Amount::Reading(reading)) => window.cell(key).hold(*reading, span.end - span.start),
-            (None, _) => self.share(key, span, amount),
+            _ => self.share(span, amounts),
         }
-    }
-
-    fn defer(&mut self, key: usize, span: Range<u64>, amount: Amount) {
-        self.waiting.push_back((key, span, amount));
-        self.settle(WAITING_VALUES);
     }
 
     fn settle(&mut self, keep: usize) {
@@ -114,12 +111,12 @@ impl Windows {
             && let Some((key, span, amount)) = self.waiting.pop_front()
         {
             self.shared_to = self.shared_to.max(span.end);
-            self.share(key, span, amount);
+            self.share(span, std::iter::once((key, amount)));
         }
     }
 
     /// A count that straddles windows is split in proportion to time, unless it overhangs by a tick's jitter.
-    fn share(&mut self, key: usize, span: Range<u64>, amount: Amount) {
+    fn share(&mut self, span: Range<u64>, amounts: impl Iterator<Item = (usize, Amount)> + Clone) {
         let length = span.end - span.start;
         let offset = |time: u64| match time - span.start {
             offset if offset <= length / 100 => 0,
@@ -136,12 +133,13 @@ impl Windows {
         {
             let window = &mut self.open[position];
             let to = end.min(window.span.end);
-            match (&amount, offset(from), offset(to)) {
-                (Amount::Reading(reading), ..) => window.cell(key).hold(*reading, to - from),
-                (Amount::Count(_), first, last) if first == last => {}
-                (Amount::Count(count), 0, last) if last == length => window.cell(key).count(count),
-                (Amount::Count(count), first, last) => window.cell(key).count(&count.part(first, last, length)),
-            }
+            let (first, last) = (offset(from), offset(to));
+            amounts.clone().for_each(|(key, amount)| match amount {
+                Amount::Reading(reading) => window.cell(key).hold(reading, to - from),
+                Amount::Count(_) if first == last => {}
+                Amount::Count(count) if last - first == length => window.cell(key).count(&count),
+                Amount::Count(count) => window.cell(key).count(&count.part(first, last, length)),
+            });
             from = to;
         }
     }
@@ -163,7 +161,8 @@ impl Windows {
             let start = time - (time - self.range.start) % width;
             let limit = self.open.get(position).map_or(self.range.end, |next| next.span.start);
             let span = start..start.saturating_add(length).min(limit);
-            self.open.insert(position, Window { span, cells: Vec::with_capacity(self.keys) });
+            let cells = std::iter::repeat_with(Cell::default).take(self.keys).collect();
+            self.open.insert(position, Window { span, cells });
         }
         self.current = position;
         Some(position)

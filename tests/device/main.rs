@@ -8,6 +8,7 @@
 
 mod counts;
 mod machine;
+mod metrics;
 pub mod recorded;
 pub mod rig;
 #[path = "../support/mod.rs"]

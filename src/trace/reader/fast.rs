@@ -55,9 +55,16 @@ fn message<M: Message + Default>(
 /// Allocates once, and reads a number of up to eight bytes with no branch on its length, which is seldom predictable.
 fn packed<T>(mut bytes: &[u8], numbers: &mut Vec<T>, convert: impl Fn(u64) -> T) -> Option<()> {
     const MORE: u64 = 0x8080_8080_8080_8080;
-    numbers.reserve(bytes.iter().filter(|byte| byte.is_ascii()).count());
+    if bytes.is_ascii() {
+        numbers.extend(bytes.iter().map(|&byte| convert(byte.into())));
+        return Some(());
+    }
+    numbers.reserve(bytes.len());
+    let last_word = bytes.last_chunk().map(|word| u64::from_le_bytes(*word));
     while !bytes.is_empty() {
-        let word = bytes.first_chunk().map_or(MORE, |word| u64::from_le_bytes(*word));
+        // Near the end, the last word is shifted down, and filled with bytes that end no number.
+        let tail = || last_word.map_or(MORE, |word| word >> (64 - 8 * bytes.len()) | MORE << (8 * bytes.len()));
+        let word = bytes.first_chunk().map_or_else(tail, |word| u64::from_le_bytes(*word));
         let ends = !word & MORE;
         let number = if ends == 0 {
             decode_varint(&mut bytes).ok()?

@@ -4,6 +4,7 @@ mod catalog;
 #[cfg(feature = "agent")]
 mod cli;
 mod error;
+mod keep;
 mod request;
 mod series;
 mod trace;

@@ -1,10 +1,11 @@
 //! Where a recording's bytes go.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use crate::error::{Context, Error, Result};
+use crate::keep::files::set_aside;
 
 pub const DEFAULT_TRACE: &str = "trace.ctap";
 
@@ -51,16 +52,7 @@ impl Destination {
 
 /// Creates the file, first renaming a regular file of that name to `FILE.old`.
 pub fn create_trace(path: &Path) -> Result<File> {
-    if fs::symlink_metadata(path).is_ok_and(|existing| existing.is_file()) {
-        let mut old = path.as_os_str().to_owned();
-        old.push(".old");
-        fs::rename(path, &old).context(format_args!(
-            "cannot move the earlier {} to {}",
-            path.display(),
-            old.display()
-        ))?;
-    }
-    File::create(path).context(format_args!("cannot write {}", path.display()))
+    set_aside(path).and_then(|()| File::create(path)).context(format_args!("cannot write {}", path.display()))
 }
 
 /// Stdout without its line buffer, which would split binary data at every newline byte.

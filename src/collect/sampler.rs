@@ -177,6 +177,9 @@ impl Sampler {
             self.sources[index].source.finish(self.now, ending.usage.as_ref(), &mut self.journal);
         }
         self.journal.stop_thinning();
+        if self.journal.is_segment_due(self.flushed_ns) {
+            self.begin_segment();
+        }
         self.write_journal();
         self.write_status();
         let end = proto::End { time_ns: self.now.ns, reason: ending.reason.into(), exit_status: ending.exit_status };
@@ -264,7 +267,8 @@ impl Sampler {
             return self.journal.thin(self.flushed_ns, self.now.ns);
         }
         self.journal.stop_thinning();
-        if self.bytes_in_segment >= self.segment_bytes.unwrap_or(REPEAT_HEADER_BYTES) {
+        let is_full = self.bytes_in_segment >= self.segment_bytes.unwrap_or(REPEAT_HEADER_BYTES);
+        if is_full || self.journal.is_segment_due(self.flushed_ns) {
             self.begin_segment();
         }
         self.write_journal();

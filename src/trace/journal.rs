@@ -31,6 +31,9 @@ pub trait Observer: Send {
     fn rows(&mut self, stream: &proto::Stream, rows: &[i64], width: usize);
 
     fn gap(&mut self, _: &proto::Gap) {}
+
+    /// Every stream's rows of this flush have been seen.
+    fn flushed(&mut self) {}
 }
 
 pub struct Journal {
@@ -42,6 +45,7 @@ pub struct Journal {
     annotations: Vec<proto::Annotations>,
     /// What a stalled output has cost so far.
     thinned: Option<proto::Gap>,
+    segment_due_ns: u64,
     batch: proto::Batch,
     samples: Vec<u8>,
     values_in_samples: usize,
@@ -59,6 +63,7 @@ impl Journal {
             gaps: Vec::new(),
             annotations: Vec::new(),
             thinned: None,
+            segment_due_ns: u64::MAX,
             batch: proto::Batch::default(),
             samples: Vec::new(),
             values_in_samples: 0,
@@ -145,9 +150,18 @@ impl Journal {
         }
     }
 
+    /// Asks for a new segment, and with it a copy of the header, once all up to `time_ns` has been written.
+    pub fn begin_segment_from(&mut self, time_ns: u64) {
+        self.segment_due_ns = self.segment_due_ns.min(time_ns);
+    }
+
+    pub fn is_segment_due(&self, written_ns: u64) -> bool {
+        written_ns >= self.segment_due_ns
+    }
+
     /// Writes all that a reader needs to begin here. The next flush defines every stream again.
     pub fn write_preamble(&mut self, resume_ns: u64, out: &mut Vec<u8>) {
-        self.header.resume_ns = resume_ns;
+        (self.header.resume_ns, self.segment_due_ns) = (resume_ns, u64::MAX);
         self.write_twice(&Body::Header(Box::new(self.header.clone())), out);
         for stream in self.streams.values_mut() {
             // A gauge that has not changed for days starts here, not days before the piece that holds it.
@@ -192,6 +206,7 @@ impl Journal {
             self.framer.write(&Body::Streams(proto::Streams { defined: Vec::new(), ended }), out);
         }
         self.streams = streams;
+        observers.iter_mut().for_each(|observer| observer.flushed());
     }
 
     /// Twice, so that one damaged record orphans nothing.

@@ -1,0 +1,62 @@
+//! Recordings that are kept for later: the flight recorder, and files that survive a power cut.
+
+mod condition;
+pub mod files;
+#[cfg(collector)]
+mod recorder;
+#[cfg(collector)]
+mod ring;
+#[cfg(collector)]
+mod store;
+#[cfg(collector)]
+mod synced;
+#[cfg(collector)]
+mod watch;
+
+use std::time::Duration;
+
+pub use condition::Condition;
+#[cfg(collector)]
+pub use recorder::FlightRecorder;
+#[cfg(collector)]
+pub use ring::Output;
+#[cfg(collector)]
+pub use synced::SyncedFile;
+
+pub const DEFAULT_SYNC: Duration = Duration::from_secs(5);
+const SMALLEST_RING: u64 = 16 * 1024;
+
+/// What a flight recorder keeps, and when it saves.
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub bytes: u64,
+    pub in_memory: bool,
+    /// How far back a saved piece reaches, at least. `None`: as far as the ring.
+    pub before: Option<Duration>,
+    pub after: Duration,
+    pub sync: Duration,
+    pub conditions: Vec<Condition>,
+    /// The most pieces that conditions save.
+    pub max_saves: u32,
+}
+
+impl Settings {
+    pub fn new(bytes: u64) -> Settings {
+        Settings {
+            bytes,
+            in_memory: false,
+            before: None,
+            after: Duration::from_secs(2),
+            sync: DEFAULT_SYNC,
+            conditions: Vec::new(),
+            max_saves: 10,
+        }
+    }
+}
+
+pub fn check_size(bytes: u64) -> Result<u64, String> {
+    if bytes < SMALLEST_RING {
+        return Err(format!("a ring of {bytes} bytes is too small: the least is 16K, and 64M is usual"));
+    }
+    Ok(bytes)
+}

@@ -1,0 +1,144 @@
+//! Puts the right build of the agent on a device, unless it is there.
+
+use std::path::PathBuf;
+use std::process::Command;
+
+use super::builds::{Build, architecture_of};
+use super::device::{Device, complaint, quote};
+use crate::error::{Error, Result};
+use crate::units::quantity;
+
+const VERSION: &str = concat!("coretap-agent ", env!("CARGO_PKG_VERSION"));
+const ELSEWHERE: &str = "name another folder with --device-dir DIR";
+
+#[derive(Clone, Debug, Default)]
+pub struct Placement {
+    /// The build to use, in place of the installed one.
+    pub agent: Option<PathBuf>,
+    /// The device's folder for the agent and its recordings.
+    pub folder: Option<String>,
+}
+
+/// An agent that is ready to run.
+#[derive(Clone, Debug)]
+pub struct Agent {
+    pub device: Device,
+    /// On the device.
+    pub path: String,
+    pub folder: String,
+    pub is_root: bool,
+}
+
+/// What one round trip learns of a device.
+struct Survey {
+    machine: String,
+    is_root: bool,
+    folder: String,
+    /// A line for each agent in the folder: its path, and what it says its version is.
+    agents: Vec<String>,
+}
+
+impl Agent {
+    pub fn install(device: &Device, placement: &Placement) -> Result<Agent> {
+        // One for each user, or a run under `adb root` would leave a folder that the shell cannot write.
+        let folders = match &placement.folder {
+            Some(folder) => quote(folder),
+            None if device.is_adb() => "/data/local/tmp/coretap-$(id -u)".to_owned(),
+            None => r#""$HOME/.coretap" /tmp/coretap-$(id -u)"#.to_owned(),
+        };
+        let survey = Survey::of(device, &folders, placement.folder.is_none())?;
+        let build = placement.agent.as_deref().map_or_else(|| Build::find(&survey.machine), Build::read)?;
+        survey.provide(device, &build, |to| device.push(&build.path, to))
+    }
+
+    /// A copy that runs as a debuggable app, which may execute only from its own folder.
+    pub(super) fn install_as(&self, package: &str, placement: &Placement) -> Result<Agent> {
+        let app = self.device.as_app(package);
+        let survey = Survey::of(&app, r#""$PWD/no_backup/coretap""#, false)?;
+        let build = placement.agent.as_deref().map_or_else(|| Build::find(&survey.machine), Build::read)?;
+        survey.provide(&app, &build, |to| {
+            let receive = app.wrapped(&format!("cat >{}", quote(to)));
+            self.device.run(&format!("cat {} | {receive}", quote(&self.path))).map(drop)
+        })
+    }
+
+    /// Runs the agent with these arguments, each as it is.
+    pub fn command(&self, arguments: &[impl AsRef<str>]) -> Command {
+        let words: Vec<String> = arguments.iter().map(|word| quote(word.as_ref())).collect();
+        let (folder, path) = (quote(&self.folder), quote(&self.path));
+        self.device.shell(&format!("export CORETAP_DIR={folder}; exec {path} {}", words.join(" ")))
+    }
+}
+
+impl Survey {
+    /// Takes the first of `folders` that can be written. Where others could have made it first, it `must_be_ours`.
+    fn of(device: &Device, folders: &str, must_be_ours: bool) -> Result<Survey> {
+        let owned = if must_be_ours { r#"[ -O "$d" ] &&"# } else { "" };
+        let script = format!(
+            r#"umask 077; echo; echo "=machine $(uname -m)"; echo "=user $(id -u)"; for d in {folders}; do
+               mkdir -p "$d" && {owned} [ -w "$d" ] && cd "$d" && echo "=folder $PWD" && for a in agent-*; do
+               echo "=agent $a $("./$a" --version 2>/dev/null)"; done && exit; echo "=refused $d"; done"#
+        );
+        let output = device.attempt(&script.lines().map(str::trim).collect::<Vec<_>>().join(" "))?;
+        let errors = String::from_utf8_lossy(&output.stderr).trim().to_owned();
+        let text = device.stdout_of(output)?;
+        // A login script may print lines of its own.
+        let all = |key| text.lines().filter_map(move |line| line.strip_prefix(key)).map(str::to_owned);
+        let Some(folder) = all("=folder ").next() else {
+            let folder = all("=refused ").next().unwrap_or_default();
+            let cause = errors.lines().last().unwrap_or("it belongs to another user, or is read-only");
+            return Err(cannot_write(device, &folder, cause));
+        };
+        let (machine, is_root) = (all("=machine ").next().unwrap_or_default(), all("=user ").any(|user| user == "0"));
+        Ok(Survey { machine, is_root, folder, agents: all("=agent ").collect() })
+    }
+
+    fn provide(self, device: &Device, build: &Build, copy: impl FnOnce(&str) -> Result<()>) -> Result<Agent> {
+        let (folder, path) = (&self.folder, format!("{}/{}", self.folder, build.name));
+        if !self.agents.contains(&format!("{} {VERSION}", build.name)) {
+            // It takes its name only when it is whole and known to run.
+            let draft = format!("{folder}/draft-{:08x}", fastrand::u32(..));
+            let outcome = copy(&draft)
+                .map_err(|error| cannot_write(device, folder, &error.to_string()))
+                .and_then(|()| self.try_out(device, build, &draft));
+            let (draft, name) = (quote(&draft), &build.name);
+            let tidied = device.run(&match outcome {
+                Ok(()) => format!(
+                    r#"cd {} && mv {draft} {name} && for a in agent-*; do [ "$a" = {name} ] || rm -f "$a"; done"#,
+                    quote(folder)
+                ),
+                Err(_) => format!("rm -f {draft}"),
+            });
+            outcome.and(tidied)?;
+        }
+        Ok(Agent { device: device.clone(), path, folder: self.folder, is_root: self.is_root })
+    }
+
+    fn try_out(&self, device: &Device, build: &Build, draft: &str) -> Result<()> {
+        let output = device.attempt(&format!("chmod 755 {0} && {0} --version", quote(draft)))?;
+        let (file, said) = (build.path.display(), complaint(&output));
+        let stdout = String::from_utf8_lossy(&output.stdout);
+        Err(Error::failed(match stdout.lines().last() {
+            Some(VERSION) => return Ok(()),
+            Some(version) if output.status.success() => format!(
+                "{file} is {version}, and this coretap needs {VERSION}: run `android/build.sh agent` in coretap's source"
+            ),
+            _ if said.contains("Permission denied") => format!(
+                "programs may not run from {} on {device}, which is mounted noexec or barred by policy: {ELSEWHERE}",
+                self.folder
+            ),
+            _ if architecture_of(&self.machine).is_some_and(|needed| needed != build.architecture) => {
+                format!("{file} is built for {}, and {device} is {}", build.architecture, self.machine)
+            }
+            _ => format!("{file} ({}) does not run on {device}: {said}", quantity(build.bytes as f64, "bytes")),
+        }))
+    }
+}
+
+fn cannot_write(device: &Device, folder: &str, cause: &str) -> Error {
+    Error::failed(if cause.contains("No space left") || cause.contains("uota exceeded") {
+        format!("{folder} on {device} is full: free some space, or {ELSEWHERE}")
+    } else {
+        format!("cannot write to {folder} on {device} ({cause}): {ELSEWHERE}")
+    })
+}

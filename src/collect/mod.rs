@@ -11,6 +11,8 @@ mod sampler;
 mod sink;
 mod source;
 mod sysfs;
+#[cfg(test)]
+mod tests;
 mod verdicts;
 
 pub use families::Family;

@@ -6,6 +6,8 @@ pub mod hotplug;
 mod linux;
 mod perf_abi;
 mod ring;
+#[cfg(test)]
+pub mod simulated;
 
 use std::io;
 

@@ -250,7 +250,9 @@ impl Sampler {
     }
 
     fn next_chore_ns(&mut self) -> u64 {
-        let next = |one: &mut Scheduled| one.chores.follow(one.source.chore_period_ns(), self.origin_ns, self.now.ns);
+        let next = |one: &mut Scheduled| {
+            one.chores.follow(one.source.chore_period_ns(self.now.ns), self.origin_ns, self.now.ns)
+        };
         self.sources.iter_mut().map(next).min().unwrap_or(u64::MAX)
     }
 

@@ -76,7 +76,7 @@ pub trait Source: Send {
     fn sampled_streams(&self, streams: &mut Vec<StreamId>) {}
 
     /// How often `chore` is due. It may change.
-    fn chore_period_ns(&self) -> Option<u64> {
+    fn chore_period_ns(&self, now_ns: u64) -> Option<u64> {
         None
     }
 

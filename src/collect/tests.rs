@@ -70,7 +70,7 @@ fn any_machine(random: &mut fastrand::Rng, counters: Range<usize>) -> Machine {
     Machine { kernel: Simulated::new(pmus, random.bool()), root, cpus }
 }
 
-/// Records a task for a second and a half, calling `each_step` every half millisecond.
+/// Records a task for five seconds, calling `each_step` every millisecond.
 fn record(
     machine: &Machine,
     events: &str,
@@ -84,9 +84,9 @@ fn record(
     let mut sampler = prepared.into_sampler(None);
     machine.kernel.world().exec();
     let mut wake_ns = 0;
-    for step in 0..3000 {
+    for step in 0..5000 {
         each_step(&mut machine.kernel.world(), step);
-        machine.kernel.world().run(MILLISECOND / 2);
+        machine.kernel.world().run(MILLISECOND);
         if machine.kernel.boottime_ns() >= wake_ns {
             wake_ns = sampler.step() + machine.kernel.boottime_ns();
         }
@@ -106,7 +106,7 @@ fn totals(machine: &Machine, values: &[Value]) -> BTreeMap<&'static str, (i64, i
 }
 
 fn migrate(random: &mut fastrand::Rng, cpus: u32) -> impl FnMut(&mut World, u64) {
-    let stay_steps = random.u32(2..60);
+    let stay_steps = random.u32(2..30);
     move |world, _| {
         if random.u32(..stay_steps) == 0 {
             world.task_cpu = random.u32(..cpus);

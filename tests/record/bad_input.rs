@@ -55,7 +55,7 @@ fn an_event_file_reads_alike_however_it_was_saved() {
     assert_eq!(plan(typed.as_bytes()).stdout, clean);
     let mistyped = plan(b"page-faults\n\nfaluts\n");
     assert!(
-        mistyped.code == Some(2) && mistyped.stderr.contains('3') && mistyped.stderr.contains("`faults`"),
+        mistyped.code == Some(2) && mistyped.stderr.contains("events:3:") && mistyped.stderr.contains("PAGE_FAULTS"),
         "{mistyped:?}"
     );
 }

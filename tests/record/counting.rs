@@ -78,7 +78,7 @@ fn the_ring_and_polling_give_the_same_totals() {
     let flags = ["-e", event, "-e", "task-clock", "-i", "10ms"];
     let recordings =
         [Running::record(&folders[0], &flags), Running::record(&folders[1], &[&flags[..], &["--poll"]].concat())];
-    (0..5000).for_each(|_| drop(rustix::process::getpriority_process(None)));
+    (0..5000).for_each(|_| assert!(rustix::process::getpriority_process(None).is_ok()));
     wait_for_flushes(&folders[0].path().join("trace.ctap"), 2);
     recordings.into_iter().for_each(|recording| drop(recording.stop()));
     for folder in folders {

@@ -10,7 +10,7 @@ mod threads;
 mod timer;
 
 use super::source::{Source, every, named};
-use crate::kernel::clock::MILLISECOND;
+use crate::kernel::clock::{MILLISECOND, SECOND};
 use crate::plan::{Context, CounterPlan, Domain, Findings};
 use crate::units::cpu_list;
 
@@ -29,10 +29,12 @@ pub fn source(
     }
 }
 
-/// How long each group runs where groups take turns: briefly enough that all run in every period.
-fn turn_ns<'a>(domains: impl Iterator<Item = &'a Domain>, period_ns: u64) -> Option<u64> {
+/// How long each group runs where groups take turns: briefly enough that all run in every period. What follows a
+/// group's last turn is never counted, so turns are shorter while that would be a large share of the recording.
+fn turn_ns<'a>(domains: impl Iterator<Item = &'a Domain>, period_ns: u64, age_ns: u64) -> Option<u64> {
     let most_groups = domains.filter(|domain| domain.takes_turns).map(|domain| domain.groups.len() as u64).max()?;
-    Some((period_ns / most_groups).clamp(MILLISECOND, 10 * MILLISECOND))
+    let longest_ns = if age_ns < 5 * SECOND { 2 * MILLISECOND } else { 10 * MILLISECOND };
+    Some((period_ns / most_groups).clamp(MILLISECOND, longest_ns))
 }
 
 fn describe(domain: &Domain, period_ns: u64, how: &str) -> Vec<String> {

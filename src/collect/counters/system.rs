@@ -137,8 +137,8 @@ impl Source for SystemCounters {
         streams.extend(self.stations().filter(|station| station.is_polled()).flat_map(Station::streams));
     }
 
-    fn chore_period_ns(&self) -> Option<u64> {
-        super::turn_ns(self.domains.iter(), self.period_ns)
+    fn chore_period_ns(&self, now_ns: u64) -> Option<u64> {
+        super::turn_ns(self.domains.iter(), self.period_ns, now_ns - self.origin_ns)
     }
 
     fn chore(&mut self, _: Now, _: &mut Journal) {

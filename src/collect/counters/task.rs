@@ -258,13 +258,13 @@ impl Source for TaskCounters {
         streams.extend(self.followed.iter().flat_map(Followed::streams));
     }
 
-    fn chore_period_ns(&self) -> Option<u64> {
+    fn chore_period_ns(&self, now_ns: u64) -> Option<u64> {
         let discovery_ns = match (self.context.request.per_thread, self.is_app()) {
             (true, _) => Some(DISCOVERY_NS),
             (_, true) => Some(if self.followed.is_empty() { DISCOVERY_NS } else { APP_DISCOVERY_NS }),
             _ => None,
         };
-        super::turn_ns(self.lanes.iter().map(|lane| &*lane.domain), self.period_ns)
+        super::turn_ns(self.lanes.iter().map(|lane| &*lane.domain), self.period_ns, now_ns - self.origin_ns)
             .into_iter()
             .chain(discovery_ns)
             .min()

@@ -13,7 +13,11 @@ pub fn open(path: &Path) -> Result<Box<dyn Read + Send>> {
     if path == Path::new("-") {
         return Ok(Box::new(io::stdin()));
     }
-    Ok(Box::new(File::open(path).context(format_args!("cannot read {}", path.display()))?))
+    Ok(Box::new(open_file(path)?))
+}
+
+fn open_file(path: &Path) -> Result<File> {
+    File::open(path).context(format_args!("cannot read {}", path.display()))
 }
 
 /// What to call the input in a message.
@@ -31,7 +35,13 @@ pub fn read(paths: &[impl AsRef<Path>], visitor: &mut impl Visitor) -> Result<()
 }
 
 fn read_one(path: &Path, visitor: &mut impl Visitor) -> Result<()> {
-    Decoder::warning_of(name(path)).read(open(path)?, visitor).context(name(path))
+    let decoder = Decoder::warning_of(name(path));
+    let read = if path != Path::new("-") && path.is_file() {
+        decoder.read_ahead(open_file(path)?, visitor)
+    } else {
+        decoder.read(open(path)?, visitor)
+    };
+    read.context(name(path))
 }
 
 fn join(paths: [&Path; 2], visitor: &mut impl Visitor) -> Result<()> {

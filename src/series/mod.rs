@@ -5,6 +5,8 @@ mod decoder;
 #[cfg(feature = "host")]
 pub mod join;
 mod problem;
+#[cfg(feature = "host")]
+mod read_ahead;
 mod stream;
 
 use std::io;

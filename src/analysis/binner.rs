@@ -206,6 +206,12 @@ impl Visitor for Binner {
         for (column, (series, name)) in stream.series.iter().zip(names).enumerate() {
             let tid = stream.tid.filter(|_| self.by_thread);
             let key = Key { name, cpu: series.cpu, pmu: stream.pmu.clone(), tid, ..Key::default() };
+            // It does not say when the time was spent, so no part of it can be given to a window.
+            if self.keys.names[name].earlier_residency().is_some()
+                && (self.windows.slicing != Slicing::Whole || self.range != Query::default().range)
+            {
+                continue;
+            }
             if series.kind == Kind::Counter {
                 let copy = series.operand_copy || *self.first_passes.entry(name).or_insert(self.pass) != self.pass;
                 layout.counters.push((column, self.keys.key(Key { bundle, copy, ..key })));
@@ -231,6 +237,10 @@ impl Visitor for Binner {
     fn row(&mut self, stream: &Stream, row: &Row) -> io::Result<()> {
         let Some(layout) = &mut self.layouts[stream.slot] else { return Ok(()) };
         let (time, since) = (self.clock.advance(row.time_ns), self.clock.relative(row.since_ns));
+        for &(_, key) in layout.counters.iter().take_while(|_| layout.row_ns.is_none()) {
+            let start = self.keys.starts.entry(self.keys.keys[key].name).or_insert(since);
+            *start = since.min(*start);
+        }
         let previous = layout.row_ns.replace(time).unwrap_or(since);
         let Row { running_ns, missed_ns, .. } = *row;
         match row.status {

@@ -1,11 +1,11 @@
 //! Evaluates metrics, on counts that belong together.
 //!
-//! A ratio's operands share their modifiers and their CPUs, and come from one counter group where one held them all.
+//! A ratio's operands share their modifiers, their CPUs and their time, and come from one counter group where one held them all.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::cell::Count;
-use super::figures::{Derived, Entry, Setting};
+use super::figures::{Derived, Entry, Setting, are_alike};
 use super::keys::Key;
 use crate::catalog::metrics::{self, Metric, Needs};
 use crate::catalog::{Event, Modifiers, PerfEvent};
@@ -153,6 +153,12 @@ fn on_cores(metric: &Metric, names: &[usize], by_name: &ByName, setting: Setting
 }
 
 fn evaluate(metric: &Metric, names: &[usize], by_name: &ByName, setting: Setting) -> Option<Derived> {
+    let mut starts =
+        names.iter().map(|&name| setting.late_start(name)).chain(metric.formula.uses_elapsed().then_some(None));
+    let first_start = starts.next()?;
+    if !starts.all(|start| are_alike(start, first_start, setting.elapsed_ns)) {
+        return None;
+    }
     let operands = || metric.operands().iter().zip(names);
     let core_names: Vec<usize> = operands().filter(|(event, _)| is_on_core(event)).map(|(_, &name)| name).collect();
     let OnCores { counts, only_cpus, slots } = on_cores(metric, &core_names, by_name, setting)?;

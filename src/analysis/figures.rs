@@ -1,6 +1,7 @@
 //! Cells summed into what a report shows.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 
 use super::cell::{Cell, Count, Level};
 use super::derive;
@@ -17,6 +18,7 @@ pub(super) type Entry<'a> = (&'a Key, &'a Cell);
 pub(super) struct Setting<'a> {
     pub keys: &'a Keys,
     pub facts: &'a Facts,
+    pub start_ns: u64,
     /// Of one run.
     pub elapsed_ns: f64,
     /// How many runs the counters hold, and how many runs and passes the gauges.
@@ -25,13 +27,26 @@ pub(super) struct Setting<'a> {
 }
 
 impl<'a> Setting<'a> {
-    pub fn once(keys: &'a Keys, facts: &'a Facts, elapsed_ns: u64) -> Setting<'a> {
-        Setting { keys, facts, elapsed_ns: elapsed_ns as f64, runs: 1, recordings: 1 }
+    pub fn once(keys: &'a Keys, facts: &'a Facts, span: Range<u64>) -> Setting<'a> {
+        let elapsed_ns = span.end.saturating_sub(span.start) as f64;
+        Setting { keys, facts, start_ns: span.start, elapsed_ns, runs: 1, recordings: 1 }
+    }
+
+    /// When a counter began, if it missed the start. In a boot some reach back to power-on, and others cannot.
+    pub fn late_start(&self, name: usize) -> Option<u64> {
+        let start = *self.keys.starts.get(&name).filter(|_| self.facts.request.boot)?;
+        Some(start)
+            .filter(|&start| start > self.start_ns && !are_alike(Some(start), Some(self.start_ns), self.elapsed_ns))
     }
 
     pub fn entries(&self, cells: &'a [Cell]) -> Vec<Entry<'a>> {
         self.keys.keys.iter().zip(cells).filter(|(_, cell)| !matches!(cell, Cell::Empty)).collect()
     }
+}
+
+/// Whether counts with these late starts cover the same time, to within a hundredth of `elapsed_ns`.
+pub(super) fn are_alike(a: Option<u64>, b: Option<u64>, elapsed_ns: f64) -> bool {
+    a == b || a.zip(b).is_some_and(|(a, b)| a.abs_diff(b) as f64 <= elapsed_ns / 100.0)
 }
 
 #[derive(Clone, Debug)]
@@ -46,6 +61,7 @@ pub struct Counter {
     pub running_ns: u64,
     /// The true count is higher: some was lost or never counted.
     pub short: bool,
+    pub late_start_ns: Option<u64>,
     pub spread: Option<Spread>,
 }
 
@@ -162,7 +178,7 @@ impl Figures {
         let mut figures = Figures { elapsed_ns: setting.elapsed_ns, ..Figures::default() };
         let mut longest_due_ns = 0;
         for (&name, entries) in &by_name {
-            let name = &setting.keys.names[name];
+            let (late_start_ns, name) = (setting.late_start(name), &setting.keys.names[name]);
             figures.gauges.extend(Gauge::of(name, entries, setting));
             let mut counts =
                 entries.iter().filter(|(key, _)| !key.copy).filter_map(|(_, cell)| cell.as_count()).peekable();
@@ -177,6 +193,7 @@ impl Figures {
                     running_ns: count.running_ns / u64::from(setting.runs),
                     // A last turn on the hardware is often missed by a moment.
                     short: count.lost || count.uncounted_ns > count.due_ns() / 100,
+                    late_start_ns,
                     spread: None,
                 });
             }
@@ -199,15 +216,23 @@ impl Figures {
         self.counters.iter().find(|counter| counter.is(event))
     }
 
+    fn clock(&self) -> Option<&Counter> {
+        self.counter(&PerfEvent::TASK_CLOCK).or(self.counter(&PerfEvent::CPU_CLOCK))
+    }
+
     /// The time that perf divides by for a rate.
     pub fn clock_ns(&self) -> Option<f64> {
-        self.counter(&PerfEvent::TASK_CLOCK).or(self.counter(&PerfEvent::CPU_CLOCK))?.value()
+        self.clock()?.value()
     }
 
     /// A count a second as perf gives it: of the task clock, or without one, of elapsed time.
     pub fn rate(&self, counter: &Counter) -> Option<f64> {
         let over_ns = self.clock_ns().unwrap_or(self.elapsed_ns);
-        counter.value().filter(|_| over_ns > 0.0 && counter.name.unit != "ns").map(|count| count * 1e9 / over_ns)
+        let same_time = are_alike(counter.late_start_ns, self.clock().and_then(|it| it.late_start_ns), self.elapsed_ns);
+        counter
+            .value()
+            .filter(|_| same_time && over_ns > 0.0 && counter.name.unit != "ns")
+            .map(|count| count * 1e9 / over_ns)
     }
 
     pub fn gauge(&self, probe: &Probe) -> Option<&Gauge> {

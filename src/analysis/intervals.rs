@@ -31,7 +31,7 @@ pub struct Slice<'a> {
 
 impl Slice<'_> {
     pub fn interval(&self, by: Option<By>) -> Interval {
-        let setting = Setting::once(self.keys, self.facts, self.window.length_ns());
+        let setting = Setting::once(self.keys, self.facts, self.window.span.clone());
         let entries = setting.entries(&self.window.cells);
         let groups = by.map(|by| groups::split(by, &entries, setting)).unwrap_or_default();
         Interval { span: self.window.span.clone(), total: Figures::of(&entries, setting), groups }

@@ -41,6 +41,13 @@ impl Name {
         self.event.as_ref().is_some_and(|event| event.kind() == Kind::Counter)
     }
 
+    /// For cpufreq's own account of the time before a boot was recorded: the CPUs, and the frequency in Hz.
+    pub fn earlier_residency(&self) -> Option<(&str, u64)> {
+        let label = self.text.strip_prefix("CPU_FREQ_RESIDENCY[cpus ")?.strip_suffix(" kHz]")?;
+        let (cpus, khz) = label.split_once(" at ")?;
+        Some((cpus, khz.parse::<u64>().ok()?.checked_mul(1000)?))
+    }
+
     /// What people call it: perf's name, or the kernel's.
     pub fn label(&self) -> String {
         match (&self.event, &self.part) {
@@ -71,6 +78,8 @@ pub struct Keys {
     pub names: Vec<Name>,
     pub keys: Vec<Key>,
     pub thread_names: HashMap<u32, String>,
+    /// By name, when a counter was first counted.
+    pub starts: HashMap<usize, u64>,
     name_numbers: HashMap<(String, Kind), usize>,
     key_numbers: HashMap<Key, usize>,
     bundle_numbers: HashMap<(u32, Vec<usize>), usize>,

@@ -110,7 +110,7 @@ impl Summariser {
         self.all_runs.merge(&run.cells);
         if self.facts.repeated {
             let (mut total, mut groups) =
-                self.figures(&run.cells, Setting::once(&self.binner.keys, &self.facts, run.elapsed_ns));
+                self.figures(&run.cells, Setting::once(&self.binner.keys, &self.facts, 0..run.elapsed_ns));
             each_spread(&mut total, &mut groups, |name, value, _| self.spreads.entry(name).or_default().add(value));
         }
     }
@@ -119,8 +119,8 @@ impl Summariser {
         let windows = phaser.take_windows(Slicing::Whole);
         let milestones = || self.facts.marks.iter().filter(|mark| mark.kind == mark::Kind::BootPhase);
         for window in windows.iter().filter(|window| window.length_ns() > 0 && milestones().next().is_some()) {
-            let recorded_ns = window.span.end.saturating_sub(window.span.start.max(phaser.clock.start_ns));
-            let setting = Setting::once(&phaser.keys, &self.facts, recorded_ns);
+            let recorded = window.span.start.max(phaser.clock.start_ns)..window.span.end;
+            let setting = Setting::once(&phaser.keys, &self.facts, recorded);
             let entries = setting.entries(&window.cells);
             let milestone = milestones().rfind(|mark| mark.time_ns <= window.span.start);
             self.phases.push(Phase {
@@ -136,7 +136,9 @@ impl Summariser {
     pub fn finish(mut self) -> Summary {
         self.close_run();
         let (keys, facts, runs) = (&self.binner.keys, &self.facts, self.elapsed.runs);
-        let setting = Setting { keys, facts, elapsed_ns: self.elapsed.mean, runs, recordings: self.recordings };
+        let start_ns = self.query.range.start.max(self.binner.clock.start_ns);
+        let setting =
+            Setting { keys, facts, start_ns, elapsed_ns: self.elapsed.mean, runs, recordings: self.recordings };
         let (mut total, mut groups) = self.figures(&self.all_runs, setting);
         let over_all_runs = |spread: &Spread| spread.runs == runs && runs > 1;
         each_spread(&mut total, &mut groups, |name, _, spread| {

@@ -70,7 +70,8 @@ pub fn visitor(query: &Query) -> Slicer<Buckets> {
 pub fn finish(slicer: Slicer<Buckets>) -> Timeline {
     let (keys, facts) = (&slicer.binner.keys, &slicer.facts);
     let moment = |mut bucket: Bucket| {
-        let span = std::mem::replace(&mut bucket.window.span, 0..bucket.covered_ns);
+        let span = bucket.window.span.clone();
+        bucket.window.span.end = span.start + bucket.covered_ns;
         let interval = Interval { span, ..Slice { window: &bucket.window, keys, facts }.interval(Some(By::Cluster)) };
         let rates = keys.names.iter().zip(bucket.rates).filter_map(|(name, rates)| Some((name.text.clone(), rates?)));
         Moment { interval, rates: rates.collect() }

@@ -84,6 +84,7 @@ fn figures(figures: &Figures) -> Value {
         ("coverage", object(coverages.filter(|(_, coverage)| *coverage < 1.0))),
         ("not_counted", counters.iter().filter(|it| it.sum.is_none()).map(|it| it.name.text.as_str()).collect()),
         ("incomplete", counted().filter(|it| it.short).map(|it| it.name.text.as_str()).collect()),
+        ("counted_from_ns", object(counters.iter().filter_map(|it| Some((&it.name.text, it.late_start_ns?))))),
         ("metric_cpus", object(metrics.iter().filter_map(|it| Some((&it.name, it.only_cpus.clone()?))))),
         ("relative_error_pct", object(spreads.filter_map(|(name, it)| Some((name, it?.relative_error_pct()))))),
     ];

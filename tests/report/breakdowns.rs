@@ -141,6 +141,24 @@ fn each_phase_of_a_boot_has_its_length_cpu_use_faults_frequency_and_memory() {
 }
 
 #[test]
+fn counts_kept_from_power_on_are_not_set_against_those_that_began_later() {
+    let mut scene = Scene::system();
+    let residency = "CPU_FREQ_RESIDENCY[cpus 7 at 500000 kHz]";
+    scene.counts(On::Anywhere, &[("task-clock", at(0) as i64), (residency, 90_000_000_000)]);
+    (scene.latest_stream().start[0], scene.streams[0].1[0][0]) = (0, at(0) as i64);
+    scene.ticks(On::Cpu(7), &["task-clock", "cycles", "instructions"], &[&[TICK, 2 * TICK, TICK][..]; 2]);
+    boot_with(&mut scene, [("init", at(0)), ("boot completed", at(1))]);
+
+    let report = scene.saved().json(&[]);
+    assert_eq!((&report["metrics"], &report["counted_from_ns"][CYCLES]), (&json!({ "ipc": 0.5 }), &json!(at(0))));
+    assert_eq!(report["phases"][1]["metrics"], json!({ "ipc": 0.5, "ghz": 2.0 }));
+    assert!(report["phases"][0]["totals"][residency].is_null(), "{report}");
+    for words in ["400,000,000 cycles from 100.000 s", "Before recording Step Time Share CPU 7 500 MHz 90.0 s 100%"] {
+        assert_says(&scene.saved().text(&[]), words);
+    }
+}
+
+#[test]
 fn a_milestone_that_is_stored_too_late_to_divide_by_is_named() {
     let mut scene = Scene::system();
     let events: Vec<String> = (1..=100).map(|number| format!("r{number}")).collect();

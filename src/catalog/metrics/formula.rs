@@ -55,6 +55,10 @@ impl Formula {
         stack.pop()
     }
 
+    pub fn uses_elapsed(&self) -> bool {
+        self.steps.contains(&Step::Elapsed)
+    }
+
     pub fn uses_slots(&self) -> bool {
         self.steps.contains(&Step::Slots)
     }

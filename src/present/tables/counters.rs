@@ -56,6 +56,7 @@ pub fn cells(line: &Line, figures: &Figures, facts: &Facts) -> [Cell; 6] {
     if counter.is_some_and(|counter| counter.short && counter.sum.is_some()) {
         remarks.push("incomplete".to_owned());
     }
+    remarks.extend(counter.and_then(|it| it.late_start_ns).map(|ns| format!("from {} s", numbers::seconds(ns))));
     let lacking = counter.map(|counter| facts.cpus_without(&counter.name.text)).unwrap_or_default();
     if !lacking.is_empty() {
         remarks.push(format!("without {}", numbers::cpus(&cpu_list(&Vec::from_iter(lacking)))));
@@ -77,7 +78,9 @@ pub fn cells(line: &Line, figures: &Figures, facts: &Facts) -> [Cell; 6] {
 
 pub fn totals(summary: &Summary) -> Grid {
     let (total, facts) = (&summary.total, &summary.facts);
-    let mut rows: Vec<Vec<Cell>> = lines(total).iter().map(|line| cells(line, total, facts).into()).collect();
+    let has_own_table = |line: &&Line| matches!(line, Line::Counter(it, _) if it.name.earlier_residency().is_some());
+    let mut rows: Vec<Vec<Cell>> =
+        lines(total).iter().filter(|line| !has_own_table(line)).map(|line| cells(line, total, facts).into()).collect();
     rows.extend(refused(facts).map(|(name, verdict)| {
         let verdict = if verdict == Verdict::Denied { "<denied>" } else { "<not supported>" };
         vec![Cell::new(verdict, Tone::Dim), Cell::new(name.label(), Tone::Dim)]

@@ -1,5 +1,7 @@
 //! Gauges: their range and mean, and for frequency, the time at each step and under a lowered cap.
 
+use std::collections::BTreeMap;
+
 use crate::analysis::figures::Gauge;
 use crate::analysis::groups::Group;
 use crate::analysis::summary::Summary;
@@ -60,25 +62,42 @@ pub fn frequency(summary: &Summary) -> Grid {
 }
 
 pub fn residency(summary: &Summary) -> Grid {
+    let steps = |cluster: &Group| {
+        let frequency = cluster.figures.frequency.as_ref()?;
+        Some((cluster.cpu_list(), frequency.steps.iter().map(|&(hz, share)| (hz, share * frequency.held_ns)).collect()))
+    };
+    steps_table("Time at each frequency", "Residency", summary.clusters.iter().filter_map(steps))
+}
+
+/// What the kernel kept of a boot.
+pub fn earlier_residency(summary: &Summary) -> Grid {
+    let mut policies: BTreeMap<String, Vec<(u64, f64)>> = BTreeMap::new();
+    for counter in &summary.total.counters {
+        if let Some(((cpus, hz), ns)) = counter.name.earlier_residency().zip(counter.value()) {
+            policies.entry(cpus.to_owned()).or_default().push((hz, ns));
+        }
+    }
+    steps_table("Time at each frequency before the recording", "Before recording", policies.into_iter())
+}
+
+/// Takes lists of CPUs, each with its nanoseconds at each frequency.
+fn steps_table(title: &str, heading: &str, clusters: impl Iterator<Item = (String, Vec<(u64, f64)>)>) -> Grid {
     const BAR: f64 = 20.0;
     let mut rows = Vec::new();
-    for cluster in &summary.clusters {
-        let Some(frequency) = &cluster.figures.frequency else { continue };
+    for (cpus, mut steps) in clusters {
         // A reading that came with the end of the recording lasted no time.
-        let steps = frequency.steps.iter().rev().filter(|(_, share)| share * frequency.held_ns >= 1000.0);
-        for (position, &(hz, share)) in steps.enumerate() {
+        steps.retain(|&(_, ns)| ns >= 1000.0);
+        steps.sort_by_key(|&(hz, _)| std::cmp::Reverse(hz));
+        let whole: f64 = steps.iter().map(|(_, ns)| ns).sum();
+        for (position, &(hz, ns)) in steps.iter().enumerate() {
             rows.push(vec![
-                if position == 0 { numbers::cpus(&cluster.cpu_list()).into() } else { Cell::default() },
+                if position == 0 { numbers::cpus(&cpus).into() } else { Cell::default() },
                 format!("{} MHz", numbers::fixed(hz as f64 / 1e6, 0)).into(),
-                time(share * frequency.held_ns).into(),
-                percent((100_000.0 * share).round() / 1000.0).into(),
-                Cell::new("█".repeat((share * BAR).round() as usize), Tone::Dim),
+                time(ns).into(),
+                percent(100.0 * (ns / whole)).into(),
+                Cell::new("█".repeat((BAR * ns / whole).round() as usize), Tone::Dim),
             ]);
         }
     }
-    Grid::new(
-        "Time at each frequency",
-        vec![words("Residency"), number("Step"), number("Time"), number("Share"), words("")],
-        rows,
-    )
+    Grid::new(title, vec![words(heading), number("Step"), number("Time"), number("Share"), words("")], rows)
 }

@@ -22,7 +22,12 @@ impl Tables {
     pub fn of(summary: &Summary) -> Tables {
         let filled = |grids: Vec<Grid>| grids.into_iter().filter(|grid| !grid.is_empty()).collect();
         Tables {
-            gauges: filled(vec![gauges::levels(summary), gauges::frequency(summary), gauges::residency(summary)]),
+            gauges: filled(vec![
+                gauges::levels(summary),
+                gauges::frequency(summary),
+                gauges::earlier_residency(summary),
+                gauges::residency(summary),
+            ]),
             totals: counters::totals(summary),
             breakdowns: filled(vec![groups::table(summary), phases::table(summary)]),
         }

@@ -52,7 +52,8 @@ impl Tracefs {
     }
 
     pub fn text(&self, relative: &str) -> io::Result<String> {
-        let mut text = String::new();
+        // Some of these files give nothing after the first read, so that must not be a short one.
+        let mut text = String::with_capacity(8192);
         self.open(relative, OFlags::RDONLY)?.read_to_string(&mut text)?;
         Ok(text.trim_end().to_owned())
     }

@@ -16,6 +16,7 @@ pub const OFFER: &str = "for cpu in 0 4 7; do for event in 3 4 16 1 2 5 18 20 37
 /// `start FLAGS` returns once a recording runs, and `stop` ends it. `grown` waits for several more flushes.
 /// `$as` may hold a command to run the agent under.
 const FUNCTIONS: &str = r#"cd /data/local/tmp; rm -f trace.ctap; exec 2>&1
+trap '[ $? = 0 ] || kill $agent' EXIT
 start() { ${as:-} coretap-agent record "$@" & agent=$!; until [ -s trace.ctap ]; do kill -0 $agent; usleep 5000; done; }
 stop() { kill $agent; wait $agent; }
 grown() { for _ in 1 2 3; do size=$(stat -c %s trace.ctap); while [ $(stat -c %s trace.ctap) = $size ]; do usleep 20000; done; done; }"#;

@@ -20,7 +20,8 @@ fn domain_of(key: &Key) -> Domain<'_> {
     (key.cpu, &key.pmu)
 }
 
-pub fn all(by_name: &ByName, setting: Setting) -> Vec<Derived> {
+/// With `cores_lag`, what cores count covers less time than the rest, and is not set against it.
+pub fn all(by_name: &ByName, setting: Setting, cores_lag: bool) -> Vec<Derived> {
     let known = |&name: &usize| {
         let named = &setting.keys.names[name];
         named.event.as_ref().filter(|_| named.part.is_none()).map(|event| (event, name))
@@ -33,6 +34,9 @@ pub fn all(by_name: &ByName, setting: Setting) -> Vec<Derived> {
 
     let mut derived: Vec<Derived> = Vec::new();
     for metric in metrics::builtin().iter().filter(unreplaced).chain(own).filter(|metric| applies(metric, setting)) {
+        if cores_lag && metric.operands().iter().any(is_on_core) && !metric.operands().iter().all(is_on_core) {
+            continue;
+        }
         let in_context = |&context: &Modifiers| {
             let names = resolve(metric, context, &present)?;
             let found = evaluate(metric, &names, by_name, setting)?;

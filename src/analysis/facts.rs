@@ -1,10 +1,11 @@
 //! What a trace says about itself: where and how it was taken, what it lost, and what it cost.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Range;
 
 use log::warn;
 
+use crate::catalog::Probe;
 use crate::catalog::metrics::{self, Metric};
 use crate::trace::proto::{self, gap::Cause, mark, request::Scope};
 
@@ -58,7 +59,7 @@ impl Clock {
     }
 }
 
-/// All gaps of one cause.
+/// All gaps of one cause. Each source tells of a stall by itself, so those that overlap count as one.
 #[derive(Clone, Debug, Default)]
 pub struct Gaps {
     pub count: u64,
@@ -67,6 +68,26 @@ pub struct Gaps {
     pub totals_short: bool,
     /// Of the first that had one.
     pub detail: String,
+    /// The latest few, no two of which overlap.
+    recent: VecDeque<Range<u64>>,
+}
+
+impl Gaps {
+    fn add(&mut self, mut span: Range<u64>) {
+        const MOST_RECENT: usize = 32;
+        let length = |span: &Range<u64>| span.end.saturating_sub(span.start);
+        self.recent.retain(|known| {
+            let overlaps = known.start < span.end && span.start < known.end;
+            if overlaps {
+                span = span.start.min(known.start)..span.end.max(known.end);
+                (self.count, self.length_ns) = (self.count - 1, self.length_ns.saturating_sub(length(known)));
+            }
+            !overlaps
+        });
+        (self.count, self.length_ns) = (self.count + 1, self.length_ns.saturating_add(length(&span)));
+        self.recent.truncate(MOST_RECENT);
+        self.recent.push_front(span);
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -146,6 +167,7 @@ impl Facts {
             self.machines_differ |= !self.is_same_machine(&machine);
         }
         self.recordings = self.recordings.saturating_add(1);
+        self.gaps.values_mut().for_each(|gaps| gaps.recent.clear());
         self.repeated |= header.run.is_some();
         self.take_remarks(header);
     }
@@ -181,8 +203,7 @@ impl Facts {
     /// `span` is the gap's own, in times since the start.
     pub fn gap(&mut self, gap: &proto::Gap, span: Range<u64>) {
         let gaps = self.gaps.entry(gap.cause()).or_default();
-        gaps.count += 1;
-        gaps.length_ns = gaps.length_ns.saturating_add(span.end.saturating_sub(span.start));
+        gaps.add(span);
         gaps.lost = gaps.lost.saturating_add(gap.lost);
         gaps.totals_short |= !gap.totals_kept;
         if gaps.detail.is_empty() {
@@ -238,6 +259,16 @@ impl Facts {
             refused.cpus.retain(|&cpu| !cpus.contains(&Some(cpu)));
             !refused.cpus.is_empty()
         });
+    }
+
+    /// Less each core's own frequency event, where the event for all of them is refused too.
+    pub fn distinct_refusals(&self) -> impl Iterator<Item = &Refused> {
+        let is_refused = |every: Probe| self.refused.iter().any(|refused| refused.event.probe() == Some(&every));
+        self.refused.iter().filter(move |refused| match refused.event.probe() {
+            Some(Probe::SysfsFrequency(Some(_))) => !is_refused(Probe::SysfsFrequency(None)),
+            Some(Probe::FtraceFrequency(Some(_))) => !is_refused(Probe::FtraceFrequency(None)),
+            _ => true,
+        })
     }
 
     /// The CPUs that an event's total leaves out.

@@ -177,6 +177,7 @@ impl Figures {
 
         let mut figures = Figures { elapsed_ns: setting.elapsed_ns, ..Figures::default() };
         let mut longest_due_ns = 0;
+        let mut on_hardware = Vec::new();
         for (&name, entries) in &by_name {
             let (late_start_ns, name) = (setting.late_start(name), &setting.keys.names[name]);
             figures.gauges.extend(Gauge::of(name, entries, setting));
@@ -185,6 +186,7 @@ impl Figures {
             if counts.peek().is_some() {
                 let count = Count::total(counts);
                 longest_due_ns = count.due_ns().max(longest_due_ns);
+                on_hardware.extend((count.due_ns() > 0).then_some(figures.counters.len()));
                 figures.counters.push(Counter {
                     name: name.clone(),
                     sum: count.is_counted().then_some(count.sum),
@@ -198,7 +200,12 @@ impl Figures {
                 });
             }
         }
-        figures.metrics = derive::all(&by_name, setting);
+        // A thread's hardware counts begin when it is found, while its process's clock has all of its time.
+        let in_one_pass = setting.facts.request.per_thread && setting.recordings == setting.runs;
+        let due_ns = longest_due_ns as f64 / f64::from(setting.runs);
+        let cores_lag = in_one_pass && due_ns > 0.0 && figures.clock_ns().is_some_and(|clock| due_ns < 0.95 * clock);
+        on_hardware.into_iter().for_each(|counter| figures.counters[counter].short |= cores_lag);
+        figures.metrics = derive::all(&by_name, setting, cores_lag);
         figures.frequency = frequency(entries, setting);
         figures.active_ns = if setting.facts.is_system_wide() {
             figures

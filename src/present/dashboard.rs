@@ -137,11 +137,9 @@ fn colour(is_limit: bool, position: usize) -> Color {
     if is_limit { Color::Red } else { COLOURS[position] }
 }
 
-/// What was asked for and cannot be had, with the many frequency events as one.
+/// What was asked for and cannot be had on any CPU.
 fn lacking(facts: &Facts) -> Option<String> {
-    let whole = facts.refused.iter().filter(|refused| refused.cpus.is_empty()).map(|refused| &refused.event);
-    let mut names: Vec<String> =
-        whole.map(|name| if name.is_frequency() { "frequency".to_owned() } else { name.label() }).collect();
-    names.dedup();
+    let whole = facts.distinct_refusals().filter(|refused| refused.cpus.is_empty());
+    let names: Vec<String> = whole.map(|refused| refused.event.label()).collect();
     (!names.is_empty()).then(|| numbers::list(names))
 }

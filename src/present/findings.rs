@@ -171,7 +171,7 @@ pub fn unanswered(summary: &Summary) -> Vec<String> {
 /// What the recorder said as it began: the events that it could not have, and its notes.
 pub fn circumstances(facts: &Facts) -> Vec<String> {
     let mut by_reason: BTreeMap<_, Vec<String>> = BTreeMap::new();
-    for Refused { event, verdict, reason, cpus } in &facts.refused {
+    for Refused { event, verdict, reason, cpus } in facts.distinct_refusals() {
         by_reason.entry((verdict.name(), reason, cpus)).or_default().push(event.label());
     }
     let refusals = by_reason.into_iter().map(|((verdict, reason, cpus), names)| {

@@ -58,6 +58,17 @@ fn threads_are_named_and_the_busiest_comes_first() {
     assert_says(&whole.text(&["--by", "thread"]), "record a target with --per-thread");
 }
 
+#[test]
+fn threads_that_were_found_late_leave_hardware_totals_incomplete_and_no_ghz() {
+    let mut scene = Scene::command();
+    scene.request().per_thread = true;
+    scene.counts(On::Anywhere, &[("task-clock", 3000)]).counts(On::Thread(501, "main"), &[("task-clock", 1000)]);
+    scene.ticks(On::Thread(501, "main"), &["cycles"], &[&[2000, 1000, 0]]);
+    let report = scene.saved().json(&["--by", "thread"]);
+    assert_eq!((&report["incomplete"], &report["metrics"]["ghz"]), (&json!([CYCLES]), &Value::Null));
+    assert_eq!(report["groups"]["main-501"]["metrics"]["ghz"], 2.0);
+}
+
 fn app(counters: &[&str], sections: Vec<proto::Section>) -> Scene {
     let mut scene = Scene::system();
     (scene.request().scope, scene.request().pid) = (Scope::OwnProcess.into(), Some(500));

@@ -161,6 +161,9 @@ fn a_metric_file_reads_the_same_however_it_was_saved() {
     write("\u{feff}# NUMA\r\n\r\n  remote = R1B7 +\u{a0}r1bb  # both\r\n\tremote_pct=100 * REMOTE / Cache-Misses");
     assert_eq!(own(&saved.json(&["--metric", "@my metrics.txt"])), [40.0, 25.0]);
 
+    write("# NUMA\n");
+    assert_says(&saved.report(&["--metric", "@my metrics.txt"]).stderr, "defines no metric");
+
     write("# NUMA\nremote = r1b7 + + r1bb\n");
     let refused = saved.report(&["--metric", "@my metrics.txt"]);
     assert_eq!(refused.code, Some(2));

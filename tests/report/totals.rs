@@ -54,6 +54,17 @@ fn absent_not_counted_lost_and_zero_are_told_apart() {
 }
 
 #[test]
+fn one_stall_that_every_source_reports_is_one_gap() {
+    let mut scene = Scene::system();
+    scene.gauge("available", None, &[1; 10]);
+    for (start, end) in [(2, 4), (7, 8), (1, 4), (2, 5)] {
+        let (cause, start_ns, end_ns) = (Cause::LateTick.into(), at(start), Some(at(end)));
+        scene.records.push(Body::Gap(proto::Gap { cause, start_ns, end_ns, ..Default::default() }));
+    }
+    assert_says(&scene.saved().text(&[]), "2 gaps (late tick), 500 ms in all");
+}
+
+#[test]
 fn a_total_past_the_precision_of_a_float_is_exact() {
     let count = (1 << 60) + 1;
     assert_eq!(Scene::system().counts(On::Cpu(0), &[("r1", count)]).saved().json(&[])["totals"]["r1"], count);

@@ -66,9 +66,13 @@ pub fn named(name: &str) -> Vec<&'static Metric> {
 pub fn parse_definitions(arguments: &[String]) -> Result<Vec<Metric>, String> {
     let mut metrics = Vec::new();
     for argument in arguments {
+        let before = metrics.len();
         match argument.trim().strip_prefix('@') {
             Some(path) => typed_file::for_each_line(path.trim(), |line| define(line, &mut metrics))?,
             None => define(argument, &mut metrics)?,
+        }
+        if metrics.len() == before {
+            return Err(format!("{argument} defines no metric: write NAME=EXPR, one a line"));
         }
     }
     Ok(metrics)

@@ -18,8 +18,14 @@ pub fn table(summary: &Summary) -> Grid {
     let groups = &summary.groups;
     let cells: Vec<Vec<(String, Cell)>> = groups.iter().map(|group| figures(&group.figures)).collect();
     let mut seen = HashSet::new();
-    let headings: Vec<&String> =
-        cells.iter().flatten().map(|(heading, _)| heading).filter(|&it| seen.insert(it)).collect();
+    let headings = cells.iter().flatten().map(|(heading, _)| heading).filter(|&it| seen.insert(it));
+    let is_zero = |heading: &&String| {
+        let is_zero_in = |group: &Group| {
+            group.figures.counters.iter().any(|it| it.sum == Some(0) && !it.short && it.name.label() == **heading)
+        };
+        groups.iter().all(is_zero_in)
+    };
+    let (zeros, headings): (Vec<&String>, Vec<&String>) = headings.partition(is_zero);
 
     let row = |(group, cells): (&Group, &Vec<(String, Cell)>)| {
         let cpus = if by.name() == "cpu" { String::new() } else { group.cpu_list() };
@@ -32,6 +38,10 @@ pub fn table(summary: &Summary) -> Grid {
     let numbers = own.chain(headings.iter().map(|heading| heading.as_str())).map(number);
     let columns = [words(by.name()), words("CPUs")].into_iter().chain(numbers).collect();
     let mut grid = Grid::new(&format!("By {}", by.name()), columns, groups.iter().zip(&cells).map(row).collect());
+    if !zeros.is_empty() {
+        grid.footnotes
+            .push(format!("Zero in every row: {}", zeros.iter().map(|it| it.as_str()).collect::<Vec<_>>().join(", ")));
+    }
     if groups.iter().flat_map(|group| &group.figures.counters).any(|it| it.sum.is_some() && it.coverage < 1.0) {
         grid.footnotes.push(ESTIMATED.to_owned());
     }

@@ -28,10 +28,10 @@ build_agent() {
       "  install micromamba (https://mamba.readthedocs.io), with which this script fetches the rest" \
       "  put zig $ZIG_VERSION (https://ziglang.org) on PATH, and install your distribution's rust-src"
   fi
-  CROSS_LINKER=$linker CROSS_RUSTFLAGS="$flags -Crelocation-model=static" cross_cargo "$target" build \
-    --profile device --no-default-features --features agent --bin coretap-agent
+  CROSS_LINKER=$linker CROSS_RUSTFLAGS="$flags -Crelocation-model=static -Cforce-unwind-tables=no" cross_cargo "$target" build \
+    --profile agent --no-default-features --features agent --bin coretap-agent
 
-  local agent=$CROSS_DIR/$target/device/coretap-agent
+  local agent=$CROSS_DIR/$target/agent/coretap-agent
   publish "$agent" "$DIST/agent/$arch/coretap-agent"
   publish "$agent" "${XDG_DATA_HOME:-$HOME/.local/share}/coretap/agent/$arch/coretap-agent"
 }

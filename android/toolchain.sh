@@ -111,7 +111,7 @@ cross_cargo() {
     : # nothing is linked, so the prebuilt std is as good, and quicker
   elif toolchain=$(toolchain_with_source); then
     environment+=("PATH=$toolchain/bin:$PATH" RUSTC_BOOTSTRAP=1)
-    options+=('-Zbuild-std=std,panic_unwind' '-Zbuild-std-features=panic-unwind,optimize_for_size')
+    options+=('-Zbuild-std=std,panic_unwind,panic_abort' '-Zbuild-std-features=panic-unwind,optimize_for_size')
   elif have_rust_target "$target"; then
     echo "note: rust-src is missing, so this uses the prebuilt std, which is larger" >&2
   else

@@ -12,7 +12,11 @@ mod units;
 mod values;
 
 #[cfg(collector)]
+mod app;
+#[cfg(collector)]
 mod collect;
+#[cfg(all(collector, feature = "capi"))]
+mod ffi;
 #[cfg(collector)]
 mod kernel;
 #[cfg(collector)]
@@ -31,6 +35,8 @@ mod present;
 #[cfg(feature = "host")]
 mod remote;
 
+#[cfg(collector)]
+pub use app::{Recording, Section, counter, mark, section};
 pub use error::Error;
 pub use request::Request;
 pub use series::Status;

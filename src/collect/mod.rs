@@ -15,7 +15,7 @@ mod sysfs;
 mod tests;
 mod verdicts;
 
-pub use families::Family;
+pub use families::{Family, Frequencies};
 pub use prepare::Prepared;
 pub use recording::Recording;
 pub use sampler::Ending;

@@ -76,6 +76,12 @@ impl Recording {
         self.shared.lock().sampler.has_ended()
     }
 
+    /// Has the sampler ask its sources again when they are due. It takes no lock, so a wake may be missed.
+    pub fn waker(&self) -> impl Fn() + Send + Sync + use<> {
+        let shared = Arc::downgrade(&self.shared);
+        move || shared.upgrade().iter().for_each(|shared| shared.changed.notify_all())
+    }
+
     pub fn written_bytes(&self) -> u64 {
         self.shared.lock().written_bytes
     }

@@ -45,6 +45,7 @@ impl Group {
             let options = Options {
                 disabled: leader.is_none(),
                 enable_on_exec: options.enable_on_exec && leader.is_none(),
+                pinned: options.pinned && leader.is_none(),
                 ..options
             };
             counters.push(kernel.open(code, options, place, leader)?);

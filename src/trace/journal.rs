@@ -143,6 +143,10 @@ impl Journal {
         }
     }
 
+    pub fn is_thinning(&self) -> bool {
+        self.thinned.is_some()
+    }
+
     /// Turns what `thin` dropped into a gap, once the output moves again.
     pub fn stop_thinning(&mut self) {
         if let Some(gap) = self.thinned.take().filter(|gap| gap.lost > 0 || !gap.totals_kept) {

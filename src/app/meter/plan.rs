@@ -1,0 +1,161 @@
+//! Decides what each thread opens for its sections, and where each count is found in a reading.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+
+use super::count::{Count, Origin, Share};
+use super::{
+    CONTEXT_SWITCHES, CPU_NS, DIAL_WORDS, ENABLED_NS, FAULTS, MAJOR_FAULTS, MINOR_FAULTS, RUNNING_NS, USAGE_WORDS,
+};
+use crate::catalog::{Modifiers, PerfEvent};
+use crate::collect::{Family, Prepared};
+use crate::kernel::Kernel;
+use crate::kernel::group::{Member, Residency};
+use crate::plan::{Domain, Findings, Wanted, plan_hardware, plan_software};
+use crate::trace::proto::{self, Source};
+
+const MOST_COUNTERS: usize = 64;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Purpose {
+    /// Hardware events that all fit. They go onto the PMU ahead of the periodic counters, and so are exact.
+    Pinned,
+    /// Software events, and hardware events that the kernel rotates.
+    Unpinned,
+    Residency,
+}
+
+/// What one system call reads.
+pub(super) struct Dial {
+    pub purpose: Purpose,
+    pub members: Vec<Member>,
+    pub cpu: Option<u32>,
+    /// Its first word in a reading.
+    pub at: usize,
+}
+
+pub struct Plan {
+    pub counters: Vec<proto::SectionCounter>,
+    /// One a counter.
+    origins: Vec<Origin>,
+    pub(super) kernel: Arc<dyn Kernel>,
+    pub(super) dials: Vec<Dial>,
+    pub(super) words: usize,
+    pub(super) reads_clock: bool,
+    pub(super) reads_usage: bool,
+    pub(super) descriptors_a_thread: usize,
+    pub(super) descriptors_left: AtomicUsize,
+    pub(super) has_warned: AtomicBool,
+}
+
+/// Where the thread clock or getrusage gives an event. They need no descriptor and no permission.
+fn usage_word(wanted: &Wanted) -> Option<usize> {
+    match wanted.event.perf().filter(|_| wanted.event.modifiers == Modifiers::NONE)? {
+        &PerfEvent::PAGE_FAULTS => Some(FAULTS),
+        &PerfEvent::MINOR_FAULTS => Some(MINOR_FAULTS),
+        &PerfEvent::MAJOR_FAULTS => Some(MAJOR_FAULTS),
+        &PerfEvent::CONTEXT_SWITCHES => Some(CONTEXT_SWITCHES),
+        event => event.is_clock().then_some(CPU_NS),
+    }
+}
+
+impl Plan {
+    /// Sections carry every counter that the recording was granted. All threads together may hold `descriptors`.
+    pub fn new(prepared: &mut Prepared, descriptors: usize) -> Plan {
+        let Prepared { context, wanted, findings, header, .. } = prepared;
+        let is_counted = |one: &&Wanted| one.event.perf().is_some() && findings.granted.contains_key(&one.position);
+        let mut counted: Vec<Wanted> = wanted.iter().filter(is_counted).cloned().collect();
+        if counted.len() > MOST_COUNTERS {
+            counted.truncate(MOST_COUNTERS);
+            header.notes.push(format!("sections carry only the first {MOST_COUNTERS} counters"));
+        }
+        let mut plan = Plan {
+            counters: Vec::new(),
+            origins: Vec::new(),
+            kernel: context.kernel.clone(),
+            dials: Vec::new(),
+            words: USAGE_WORDS,
+            reads_clock: false,
+            reads_usage: false,
+            descriptors_a_thread: 0,
+            descriptors_left: descriptors.into(),
+            has_warned: false.into(),
+        };
+
+        let mut software = Family::Software.among(&counted);
+        software.retain(|one| findings.granted[&one.position] == Source::Perf);
+        // Where a perf group must be read anyway, it gives the rest at no further cost.
+        if software.iter().all(|one| usage_word(one).is_some()) {
+            software.clear();
+        }
+        let domains = [
+            plan_software(context, &software, &mut Findings::default()).0.domains,
+            plan_hardware(context, &Family::Hardware.among(&counted), &mut Findings::default()).domains,
+        ];
+        let cpus = context.machine.cpu_numbers();
+        let shares: Vec<(u32, Share)> = domains.iter().flatten().flat_map(|domain| plan.add(domain, &cpus)).collect();
+
+        for one in &counted {
+            let shares: Vec<Share> =
+                shares.iter().filter(|(event, _)| *event == one.position).map(|&(_, share)| share).collect();
+            let (origin, source) = match usage_word(one).filter(|_| shares.is_empty()) {
+                Some(word) => {
+                    plan.reads_clock |= word == CPU_NS;
+                    plan.reads_usage |= word != CPU_NS;
+                    (Origin::Usage(word), Source::Rusage)
+                }
+                None => {
+                    let is_partial = findings.refusals.iter().any(|refusal| refusal.events.contains(&one.position));
+                    (Origin::Perf { shares, is_partial }, Source::Perf)
+                }
+            };
+            plan.origins.push(origin);
+            plan.counters.push(proto::SectionCounter { event: one.position, source: source.into() });
+        }
+        plan
+    }
+
+    /// Adds a domain's dials, and gives each event's share in them.
+    fn add(&mut self, domain: &Domain, all_cpus: &[u32]) -> Vec<(u32, Share)> {
+        let places = if domain.only_by_cpu { domain.cpus.iter().copied().map(Some).collect() } else { vec![None] };
+        let rotates = domain.groups.len() > 1;
+        let purpose = if domain.scheduled && !rotates { Purpose::Pinned } else { Purpose::Unpinned };
+        let mut shares = Vec::new();
+        for cpu in places {
+            let (first, is_confined) = (shares.len(), cpu.is_some() || domain.cpus != all_cpus);
+            for members in &domain.groups {
+                let dial = self.add_dial(purpose, members.clone(), cpu);
+                // A group that is never kept waiting has run for as long as it should have.
+                let due = dial + if rotates { ENABLED_NS } else { RUNNING_NS };
+                let own = members.iter().enumerate().filter(|(_, member)| !member.operand_copy);
+                shares.extend(own.map(|(index, member)| {
+                    let (count, multiplier) = (dial + DIAL_WORDS + index, member.multiplier);
+                    (member.event, Share { dial, count, multiplier, timer: dial, due })
+                }));
+            }
+            if rotates && is_confined {
+                let timer = self.add_dial(Purpose::Residency, domain.groups[0][..1].to_vec(), cpu);
+                for (_, share) in &mut shares[first..] {
+                    (share.timer, share.due) = (timer, timer + RUNNING_NS);
+                }
+            }
+        }
+        shares
+    }
+
+    fn add_dial(&mut self, purpose: Purpose, members: Vec<Member>, cpu: Option<u32>) -> usize {
+        let at = self.words;
+        self.words += DIAL_WORDS + members.len();
+        self.descriptors_a_thread += match purpose {
+            Purpose::Residency => Residency::DESCRIPTORS,
+            _ => members.len() + usize::from(members.iter().any(|member| member.needs_leader.is_some())),
+        };
+        self.dials.push(Dial { purpose, members, cpu, at });
+        at
+    }
+
+    /// What each counter counted between two readings. `None`: not counted.
+    pub fn counts(&self, start: &[u64], end: &[u64]) -> impl Iterator<Item = Option<Count>> {
+        self.origins.iter().map(|origin| origin.count(start, end))
+    }
+}

@@ -7,6 +7,9 @@ usage() {
 usage: android/build.sh                         everything
        android/build.sh agent [ARCH...]         static agents for aarch64, armv7 and x86_64, also left
                                                 where an installed coretap finds them
+       android/build.sh jni [ABI...]            libcoretap.so for arm64-v8a, armeabi-v7a and x86_64
+       android/build.sh host                    libcoretap.so, coretap.jar and coretap.h for this machine
+       android/build.sh app                     jni and host, then the AAR, its POM and the sample APK
        android/build.sh cargo TARGET ARGS...    cargo for any Rust target, as in: cargo aarch64-apple-darwin check
 TEXT
   exit 2
@@ -20,6 +23,10 @@ cd "$ROOT"
 source "$ROOT/android/toolchain.sh"
 # shellcheck source=android/agent.sh
 source "$ROOT/android/agent.sh"
+# shellcheck source=android/library.sh
+source "$ROOT/android/library.sh"
+# shellcheck source=android/archives.sh
+source "$ROOT/android/archives.sh"
 
 # publish FILE DESTINATION: by renaming, so that a test or a push under way never sees half a file.
 publish() {
@@ -29,8 +36,27 @@ publish() {
   echo "${2#"$ROOT"/}: $(($(wc -c <"$2"))) bytes"
 }
 
+build_host() {
+  build_host_library
+  build_jar
+  publish android/include/coretap.h "$DIST/host/coretap.h"
+}
+
+build_app() {
+  build_device_libraries "${ABIS[@]}"
+  build_host
+  build_aar
+  build_sample
+}
+
 case ${1:-all} in
-  all) build_agents ;;
+  all)
+    build_agents
+    build_app
+    ;;
+  jni) build_device_libraries "${@:2}" ;;
+  host) build_host ;;
+  app) build_app ;;
   agent) build_agents "${@:2}" ;;
   cargo)
     (($# >= 3)) || usage

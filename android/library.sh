@@ -1,0 +1,106 @@
+# shellcheck shell=bash
+# libcoretap.so, for Android and for this machine. Sourced by build.sh.
+
+MIN_SDK=24
+ABIS=(arm64-v8a armeabi-v7a x86_64)
+LIBRARY_OPTIONS=(--profile device --no-default-features --features jni --example shared_library)
+# Android 15 may have 16 KiB pages. A thread's destructor runs our code, so the library must outlive dlclose.
+LINKER_OPTIONS=(--no-undefined -zmax-page-size=16384 -znodelete -soname=libcoretap.so --hash-style=both --build-id=sha1 --icf=all)
+
+# Prints the folder of the NDK's compilers; fails if there is no NDK. CORETAP_NO_NDK=1 ignores one.
+find_ndk() {
+  local ndk bin
+  [[ -z ${CORETAP_NO_NDK:-} ]] || return
+  for ndk in "${ANDROID_NDK_HOME:-}" "${ANDROID_NDK_ROOT:-}" "$(newest_in_sdk ndk)"; do
+    for bin in "$ndk"/toolchains/llvm/prebuilt/*/bin; do
+      [[ -d $bin ]] && echo "$bin" && return
+    done
+  done
+  return 1
+}
+
+# newest_in_sdk PART: the newest version of a part of the Android SDK, or nothing.
+newest_in_sdk() {
+  local sdk=${ANDROID_HOME:-${ANDROID_SDK_ROOT:-}}
+  [[ -z $sdk || ! -d $sdk/$1 ]] || find "$sdk/$1/" -mindepth 1 -maxdepth 1 | sort -V | tail -n 1
+}
+
+# describe_abi ABI: sets target, and what each kind of toolchain calls it.
+describe_abi() {
+  case $1 in
+    arm64-v8a) target=aarch64-linux-android clang=aarch64-linux-android zig_options='aarch64-linux-musl -ffixed-x18' ;;
+    armeabi-v7a)
+      target=armv7-linux-androideabi clang=armv7a-linux-androideabi
+      zig_options='arm-linux-musleabi -mcpu=generic+v7a+vfp3d16'
+      ;;
+    x86_64) target=x86_64-linux-android clang=x86_64-linux-android zig_options=x86_64-linux-musl ;;
+    *) usage ;;
+  esac
+}
+
+# build_device_libraries [ABI...]: in one run of cargo, so that their long last steps overlap.
+build_device_libraries() {
+  local abi target clang zig_options ndk prefix linker flags option targets=() settings=()
+  (($#)) || set -- "${ABIS[@]}"
+  ndk=$(find_ndk) || ndk=''
+  for abi; do
+    describe_abi "$abi"
+    if [[ -n $ndk ]]; then
+      linker=$ndk/$clang$MIN_SDK-clang flags='' prefix=-Wl,
+    else
+      # shellcheck disable=SC2086 # several options
+      make_sysroot "$CROSS_DIR/sysroot/$target" $zig_options
+      linker=rust-lld flags="'-L$CROSS_DIR/sysroot/$target'," prefix=''
+    fi
+    for option in "${LINKER_OPTIONS[@]}"; do
+      flags+="'-Clink-arg=$prefix$option',"
+    done
+    targets+=("$target")
+    settings+=(--config "target.$target.linker='$linker'" --config "target.$target.rustflags=[$flags]")
+  done
+  cross_cargo "${targets[0]}" build "${targets[@]/#/--target=}" "${settings[@]}" "${LIBRARY_OPTIONS[@]}"
+  for abi; do
+    describe_abi "$abi"
+    publish "$CROSS_DIR/$target/device/examples/libshared_library.so" "$DIST/jni/$abi/libcoretap.so"
+  done
+}
+
+# For a JVM or a C program on this machine, if it runs Linux.
+build_host_library() {
+  [[ $(uname) == Linux ]] || return 0
+  CARGO_TARGET_DIR=$CROSS_DIR cargo rustc --locked "${LIBRARY_OPTIONS[@]}" -- \
+    -Clink-arg=-Wl,-znodelete,-soname=libcoretap.so
+  publish "$CROSS_DIR/device/examples/libshared_library.so" "$DIST/host/libcoretap.so"
+}
+
+# make_sysroot FOLDER ZIG_TARGET [CFLAG...]: what the linker would take from an NDK. That is a stand-in for each of
+# bionic's libraries, holding only names, and LLVM's unwinder, from the source that zig ships.
+make_sysroot() {
+  local folder=$1 zig unwinder lld library symbol file
+  [[ $folder/libunwind.a -nt $ROOT/android/bionic-symbols.txt ]] && return
+  zig=$(find_zig) || die "cannot link for Android. Do one of these:" \
+    "  install the NDK, and set ANDROID_NDK_HOME" \
+    "  install micromamba (https://mamba.readthedocs.io), with which this script fetches the rest" \
+    "  put zig $ZIG_VERSION (https://ziglang.org) on PATH"
+  unwinder=$("$zig" env | sed -n 's/.*lib_dir"* *[=:] *"\(.*\)",/\1/p')/libunwind
+  lld=$(dirname "$(rustc --print target-libdir)")/bin/rust-lld
+  local cc=("$zig" cc -target "${@:2}" -c -w -Os -fPIC -fno-sanitize=all -fno-stack-protector)
+  rm -rf "$folder" && mkdir -p "$folder"
+  for library in libc.so libdl.so liblog.so libm.so; do
+    awk -v library="$library" '$1 == library {for (i = 2; i <= NF; i++) print $i}' "$ROOT/android/bionic-symbols.txt" |
+      while read -r symbol; do
+        if [[ $symbol == stderr ]]; then echo "void *$symbol;"; else echo "void $symbol(void) {}"; fi
+      done >"$folder/names.c"
+    "${cc[@]}" -fno-builtin -fno-unwind-tables -fno-asynchronous-unwind-tables "$folder/names.c" -o "$folder/names.obj"
+    "$lld" -flavor gnu -shared -soname "$library" "$folder/names.obj" -o "$folder/$library"
+  done
+  cc+=(-I"$unwinder/include" -funwind-tables -fvisibility=hidden -DNDEBUG -D_GNU_SOURCE -D__errno_location=__errno)
+  cc+=(-D_LIBUNWIND_IS_NATIVE_ONLY -D_LIBUNWIND_HIDE_SYMBOLS)
+  for file in libunwind.cpp Unwind-EHABI.cpp; do
+    "${cc[@]}" -fno-exceptions -fno-rtti "$unwinder/src/$file" -o "$folder/$file.o"
+  done
+  for file in UnwindLevel1.c UnwindLevel1-gcc-ext.c UnwindRegistersRestore.S UnwindRegistersSave.S; do
+    "${cc[@]}" -fexceptions "$unwinder/src/$file" -o "$folder/$file.o"
+  done
+  "$zig" ar rcs "$folder/libunwind.a" "$folder"/*.o
+}

@@ -3,7 +3,7 @@
 
 MIN_SDK=24
 ABIS=(arm64-v8a armeabi-v7a x86_64)
-LIBRARY_OPTIONS=(--profile device --no-default-features --features jni --example shared_library)
+LIBRARY_OPTIONS=(--profile device --no-default-features --features jni --lib --crate-type cdylib)
 # Android 15 may have 16 KiB pages. A thread's destructor runs our code, so the library must outlive dlclose.
 LINKER_OPTIONS=(--no-undefined -zmax-page-size=16384 -znodelete -soname=libcoretap.so --hash-style=both --build-id=sha1 --icf=all)
 
@@ -25,44 +25,31 @@ newest_in_sdk() {
   [[ -z $sdk || ! -d $sdk/$1 ]] || find "$sdk/$1/" -mindepth 1 -maxdepth 1 | sort -V | tail -n 1
 }
 
-# describe_abi ABI: sets target, and what each kind of toolchain calls it.
-describe_abi() {
-  case $1 in
-    arm64-v8a) target=aarch64-linux-android clang=aarch64-linux-android zig_options='aarch64-linux-musl -ffixed-x18' ;;
-    armeabi-v7a)
-      target=armv7-linux-androideabi clang=armv7a-linux-androideabi
-      zig_options='arm-linux-musleabi -mcpu=generic+v7a+vfp3d16'
-      ;;
-    x86_64) target=x86_64-linux-android clang=x86_64-linux-android zig_options=x86_64-linux-musl ;;
-    *) usage ;;
-  esac
+# build_device_libraries [ABI...]
+build_device_libraries() {
+  local abi
+  (($#)) || set -- "${ABIS[@]}"
+  for abi; do
+    case $abi in
+      arm64-v8a) build_device_library "$abi" aarch64-linux-android aarch64-linux-musl -ffixed-x18 ;;
+      armeabi-v7a) build_device_library "$abi" armv7-linux-androideabi arm-linux-musleabi -mcpu=generic+v7a+vfp3d16 ;;
+      x86_64) build_device_library "$abi" x86_64-linux-android x86_64-linux-musl ;;
+      *) usage ;;
+    esac
+  done
 }
 
-# build_device_libraries [ABI...]: in one run of cargo, so that their long last steps overlap.
-build_device_libraries() {
-  local abi target clang zig_options ndk prefix linker flags option targets=() settings=()
-  (($#)) || set -- "${ABIS[@]}"
-  ndk=$(find_ndk) || ndk=''
-  for abi; do
-    describe_abi "$abi"
-    if [[ -n $ndk ]]; then
-      linker=$ndk/$clang$MIN_SDK-clang flags='' prefix=-Wl,
-    else
-      # shellcheck disable=SC2086 # several options
-      make_sysroot "$CROSS_DIR/sysroot/$target" $zig_options
-      linker=rust-lld flags="'-L$CROSS_DIR/sysroot/$target'," prefix=''
-    fi
-    for option in "${LINKER_OPTIONS[@]}"; do
-      flags+="'-Clink-arg=$prefix$option',"
-    done
-    targets+=("$target")
-    settings+=(--config "target.$target.linker='$linker'" --config "target.$target.rustflags=[$flags]")
-  done
-  cross_cargo "${targets[0]}" build "${targets[@]/#/--target=}" "${settings[@]}" "${LIBRARY_OPTIONS[@]}"
-  for abi; do
-    describe_abi "$abi"
-    publish "$CROSS_DIR/$target/device/examples/libshared_library.so" "$DIST/jni/$abi/libcoretap.so"
-  done
+# build_device_library ABI RUST_TARGET ZIG_TARGET [CFLAG...]
+build_device_library() {
+  local abi=$1 target=$2 ndk linker flags
+  if ndk=$(find_ndk); then
+    linker=$ndk/${target/armv7/armv7a}$MIN_SDK-clang flags=("${LINKER_OPTIONS[@]/#/-Clink-arg=-Wl,}")
+  else
+    make_sysroot "$CROSS_DIR/sysroot/$target" "${@:3}"
+    linker=rust-lld flags=("${LINKER_OPTIONS[@]/#/-Clink-arg=}" -L "$CROSS_DIR/sysroot/$target")
+  fi
+  CROSS_LINKER=$linker CROSS_PREBUILT_STD=1 cross_cargo "$target" rustc "${LIBRARY_OPTIONS[@]}" -- "${flags[@]}"
+  publish "$CROSS_DIR/$target/device/libcoretap.so" "$DIST/jni/$abi/libcoretap.so"
 }
 
 # For a JVM or a C program on this machine, if it runs Linux.
@@ -70,7 +57,7 @@ build_host_library() {
   [[ $(uname) == Linux ]] || return 0
   CARGO_TARGET_DIR=$CROSS_DIR cargo rustc --locked "${LIBRARY_OPTIONS[@]}" -- \
     -Clink-arg=-Wl,-znodelete,-soname=libcoretap.so
-  publish "$CROSS_DIR/device/examples/libshared_library.so" "$DIST/host/libcoretap.so"
+  publish "$CROSS_DIR/device/libcoretap.so" "$DIST/host/libcoretap.so"
 }
 
 # make_sysroot FOLDER ZIG_TARGET [CFLAG...]: what the linker would take from an NDK. That is a stand-in for each of

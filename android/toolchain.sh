@@ -99,7 +99,8 @@ SCRIPT
 
 # cross_cargo TARGET SUBCOMMAND [ARGUMENT...]: cargo for this package and TARGET, with output in $CROSS_DIR/TARGET.
 # CROSS_LINKER and CROSS_RUSTFLAGS apply to TARGET alone; `check` needs neither.
-# std is built from source, for size and without its backtrace symbolizer, wherever the source can be had.
+# std is built from source, for size and without its backtrace symbolizer, wherever the source can be had,
+# unless CROSS_PREBUILT_STD is set.
 cross_cargo() {
   local target=$1 subcommand=$2 prefix toolchain
   shift 2
@@ -107,8 +108,8 @@ cross_cargo() {
   local environment=("CARGO_TARGET_DIR=$CROSS_DIR" "${prefix}_RUSTFLAGS=${CROSS_RUSTFLAGS:-}")
   local options=(--locked --manifest-path "$ROOT/Cargo.toml" --target "$target")
   [[ -z ${CROSS_LINKER:-} ]] || environment+=("${prefix}_LINKER=$CROSS_LINKER")
-  if [[ $subcommand == check ]] && have_rust_target "$target"; then
-    : # nothing is linked, so the prebuilt std is as good, and quicker
+  if [[ $subcommand == check || -n ${CROSS_PREBUILT_STD:-} ]] && have_rust_target "$target"; then
+    : # the prebuilt std is larger, and quicker
   elif toolchain=$(toolchain_with_source); then
     environment+=("PATH=$toolchain/bin:$PATH" RUSTC_BOOTSTRAP=1)
     options+=('-Zbuild-std=std,panic_unwind,panic_abort' '-Zbuild-std-features=panic-unwind,optimize_for_size')

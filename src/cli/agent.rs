@@ -34,7 +34,10 @@ enum Command {
 
 pub fn main() -> ExitCode {
     console::install();
-    super::exit_code(run(&Command::parse()))
+    let parsed = Command::try_parse();
+    #[cfg(collector)]
+    let parsed = parsed.inspect_err(boot::kernel_log::copy_usage_error);
+    super::exit_code(run(&parsed.unwrap_or_else(|error| error.exit())))
 }
 
 fn run(command: &Command) -> Result<u8> {

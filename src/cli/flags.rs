@@ -81,7 +81,6 @@ impl RecordFlags {
     }
 
     /// These flags for an agent elsewhere, with files already read. The command is left to the caller.
-    #[cfg(feature = "host")]
     pub fn to_args(&self) -> Result<Vec<String>> {
         let selection = self.selection()?;
         let nanoseconds = |time: Duration| format!("{}ns", time.as_nanos());

@@ -13,11 +13,7 @@ pub fn open(path: &Path) -> Result<Box<dyn Read + Send>> {
     if path == Path::new("-") {
         return Ok(Box::new(io::stdin()));
     }
-    Ok(Box::new(open_file(path)?))
-}
-
-fn open_file(path: &Path) -> Result<File> {
-    File::open(path).context(format_args!("cannot read {}", path.display()))
+    crate::keep::read(path).context(format_args!("cannot read {}", path.display()))
 }
 
 /// What to call the input in a message.
@@ -37,7 +33,7 @@ pub fn read(paths: &[impl AsRef<Path>], visitor: &mut impl Visitor) -> Result<()
 fn read_one(path: &Path, visitor: &mut impl Visitor) -> Result<()> {
     let decoder = Decoder::warning_of(name(path));
     let read = if path != Path::new("-") && path.is_file() {
-        decoder.read_ahead(open_file(path)?, visitor)
+        decoder.read_ahead(File::open(path).context(format_args!("cannot read {}", path.display()))?, visitor)
     } else {
         decoder.read(open(path)?, visitor)
     };

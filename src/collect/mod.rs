@@ -1,5 +1,6 @@
 //! Turns a request into a running recording: sources fill a journal, and the sampler sends it to a sink.
 
+pub mod boot;
 mod counters;
 mod families;
 pub mod ftrace;

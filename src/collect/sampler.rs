@@ -216,7 +216,7 @@ impl Sampler {
 
     fn run_due_sources(&mut self) -> bool {
         let (mut sampled, late_before) = (false, self.status.late_ticks);
-        let mut most_missed = 0;
+        let (mut most_missed, mut recruits) = (0, None);
         for index in 0..self.sources.len() {
             most_missed = most_missed.max(self.mark_late_ticks(index, self.now.ns));
             let Scheduled { source, samples, chores } = &mut self.sources[index];
@@ -226,6 +226,14 @@ impl Sampler {
             }
             if chores.due(self.now.ns).is_some() {
                 source.chore(self.now, &mut self.journal);
+                recruits = recruits.or_else(|| source.recruit(self.now, &mut self.journal));
+            }
+        }
+        if let Some(recruits) = recruits {
+            self.cpus_changed();
+            for mut source in recruits {
+                source.start(self.now, &mut self.journal);
+                self.sources.push(Scheduled { source, samples: Grid::default(), chores: Grid::default() });
             }
         }
         self.status.late_ticks = late_before + most_missed;

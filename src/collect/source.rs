@@ -83,6 +83,11 @@ pub trait Source: Send {
     /// Work between samples.
     fn chore(&mut self, now: Now, journal: &mut Journal) {}
 
+    /// Called after `chore`. `Some` says that the machine has changed, and gives sources that are open, to be started.
+    fn recruit(&mut self, now: Now, journal: &mut Journal) -> Option<Vec<Box<dyn Source>>> {
+        None
+    }
+
     /// Called before each flush, to hand over what has gathered elsewhere.
     fn drain(&mut self, now: Now, journal: &mut Journal) {}
 

@@ -1,7 +1,8 @@
 //! The names of a kept recording's files, which never replace one another.
 
-use std::fs;
-use std::io;
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 pub const SEGMENT_SUFFIX: &str = ".ctap";
@@ -12,15 +13,29 @@ pub fn with_suffix(path: &Path, suffix: &str) -> PathBuf {
     name.into()
 }
 
-/// The first of `NAME-1.EXT`, `NAME-2.EXT` and so on that is past all that exist.
+/// What stands before and after the number in `NAME-1.EXT`.
+fn around_number(path: &Path) -> (String, String) {
+    let extension = path.extension().map(|extension| format!(".{}", extension.display()));
+    (format!("{}-", path.file_stem().unwrap_or_default().display()), extension.unwrap_or_default())
+}
+
+fn numbered_in(folder: &Path, before: &str, after: &str) -> BTreeMap<u32, PathBuf> {
+    let number = |entry: fs::DirEntry| {
+        Some((entry.file_name().to_str()?.strip_prefix(before)?.strip_suffix(after)?.parse().ok()?, entry.path()))
+    };
+    fs::read_dir(folder).into_iter().flatten().flatten().filter_map(number).collect()
+}
+
+/// Those of `NAME-1.EXT`, `NAME-2.EXT` and so on that exist.
+pub fn numbered(path: &Path) -> BTreeMap<u32, PathBuf> {
+    let (before, after) = around_number(path);
+    numbered_in(folder_of(path), &before, &after)
+}
+
+/// The one after the last of them.
 pub fn next_numbered(path: &Path) -> PathBuf {
-    let text = |part: Option<&std::ffi::OsStr>| part.unwrap_or_default().to_string_lossy().into_owned();
-    let stem = text(path.file_stem()) + "-";
-    let extension = path.extension().map(|extension| format!(".{}", text(Some(extension)))).unwrap_or_default();
-    let names = fs::read_dir(folder_of(path)).into_iter().flatten().flatten().map(|entry| entry.file_name());
-    let numbers =
-        names.filter_map(|name| name.to_str()?.strip_prefix(&stem)?.strip_suffix(&extension)?.parse::<u32>().ok());
-    path.with_file_name(format!("{stem}{}{extension}", u64::from(numbers.max().unwrap_or(0)) + 1))
+    let ((before, after), last) = (around_number(path), numbered(path).pop_last().map_or(0, |(last, _)| last));
+    path.with_file_name(format!("{before}{}{after}", u64::from(last) + 1))
 }
 
 pub fn folder_of(path: &Path) -> &Path {
@@ -44,12 +59,19 @@ pub fn ring_folder(path: &Path) -> PathBuf {
 }
 
 /// Oldest first. One after another they are a trace.
-pub fn segments_in(folder: &Path) -> io::Result<Vec<PathBuf>> {
-    let mut segments = std::collections::BTreeMap::new();
-    for entry in fs::read_dir(folder)? {
-        let name = entry?.file_name();
-        let number = name.to_str().and_then(|name| name.strip_suffix(SEGMENT_SUFFIX)?.parse::<u64>().ok());
-        segments.extend(number.map(|number| (number, folder.join(name))));
+pub fn segments_in(folder: &Path) -> Vec<PathBuf> {
+    numbered_in(folder, "", SEGMENT_SUFFIX).into_values().collect()
+}
+
+/// All that is kept at `path` as one trace: a file, or a ring that is running or was cut short.
+pub fn read(path: &Path) -> io::Result<Box<dyn Read + Send>> {
+    let is_folder = path.is_dir();
+    let segments = segments_in(&if is_folder { path.to_owned() } else { ring_folder(path) });
+    // Newest first, since the recorder removes the oldest meanwhile. At its end it moves them to `path`.
+    let mut files: Vec<File> = segments.iter().rev().map_while(|segment| File::open(segment).ok()).collect();
+    if files.is_empty() {
+        return Ok(Box::new(File::open(path)?));
     }
-    Ok(segments.into_values().collect())
+    files.extend(File::open(path).ok().filter(|_| !is_folder));
+    Ok(files.into_iter().fold(Box::new(io::empty()), |later, file| Box::new(file.chain(later))))
 }

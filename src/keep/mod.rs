@@ -3,6 +3,10 @@
 mod condition;
 pub mod files;
 #[cfg(collector)]
+mod held;
+#[cfg(collector)]
+mod mounts;
+#[cfg(collector)]
 mod recorder;
 #[cfg(collector)]
 mod ring;
@@ -16,15 +20,22 @@ mod watch;
 use std::time::Duration;
 
 pub use condition::Condition;
+pub use files::read;
+#[cfg(collector)]
+pub use held::{Held, Target};
+#[cfg(collector)]
+pub use mounts::is_in_memory;
 #[cfg(collector)]
 pub use recorder::FlightRecorder;
 #[cfg(collector)]
 pub use ring::Output;
 #[cfg(collector)]
-pub use synced::SyncedFile;
+pub use synced::{SyncedFile, sync_folder_of};
 
-pub const DEFAULT_SYNC: Duration = Duration::from_secs(5);
 const SMALLEST_RING: u64 = 16 * 1024;
+/// A reader opens all the segments of a running ring at once.
+const MOST_SEGMENTS: u64 = 200;
+const USUAL_SEGMENT_BYTES: u64 = 256 * 1024;
 
 /// What a flight recorder keeps, and when it saves.
 #[derive(Clone, Debug)]
@@ -47,10 +58,14 @@ impl Settings {
             in_memory: false,
             before: None,
             after: Duration::from_secs(2),
-            sync: DEFAULT_SYNC,
+            sync: Duration::from_secs(5),
             conditions: Vec::new(),
             max_saves: 10,
         }
+    }
+
+    pub fn segment_bytes(&self) -> u64 {
+        (self.bytes / 8).min(USUAL_SEGMENT_BYTES).max(self.bytes / MOST_SEGMENTS)
     }
 }
 

@@ -16,10 +16,6 @@ use crate::trace::frame::{self, Frame, Framer};
 use crate::trace::proto::{self, end::Reason, record::Body};
 use crate::units::quantity;
 
-/// A reader opens all the segments of a running ring at once.
-const MOST_SEGMENTS: u64 = 200;
-const USUAL_SEGMENT_BYTES: u64 = 256 * 1024;
-
 pub enum Output {
     /// Holds the ring's data at the end. Pieces are saved beside it, as `NAME-1.ctap` and so on.
     File(PathBuf),
@@ -151,8 +147,7 @@ impl Sink for Ring {
     }
 
     fn segment_bytes(&self) -> Option<u64> {
-        let limit = self.recorder.settings().bytes;
-        Some((limit / 8).min(USUAL_SEGMENT_BYTES).max(limit / MOST_SEGMENTS))
+        Some(self.recorder.settings().segment_bytes())
     }
 
     fn begin_segment(&mut self) -> io::Result<()> {

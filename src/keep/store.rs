@@ -87,7 +87,7 @@ impl Folder {
 
 /// Moves the segments to the end of `output` one by one, so that it takes little room and a power cut loses none.
 fn fold(output: &Path) -> io::Result<bool> {
-    let segments = segments_in(&ring_folder(output))?;
+    let segments = segments_in(&ring_folder(output));
     for segment in &segments {
         if output.exists() {
             let mut file = File::options().append(true).open(output)?;

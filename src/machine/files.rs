@@ -2,9 +2,12 @@
 
 use std::fs::{self, File};
 use std::io;
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
+
+use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, fsconfig_create, fsmount, fsopen};
 
 /// No file that we sample comes near this.
 const MAX_FILE_BYTES: usize = 1 << 20;
@@ -38,6 +41,13 @@ impl Root {
 /// Without the newline or NUL that the kernel ends it with.
 pub fn read_text(path: &Path) -> io::Result<String> {
     Ok(String::from_utf8_lossy(&fs::read(path)?).trim_matches(['\n', '\0', ' ']).to_owned())
+}
+
+/// A mount that is attached nowhere, and goes with its descriptor.
+pub fn mount_privately(file_system: &str) -> io::Result<OwnedFd> {
+    let context = fsopen(file_system, FsOpenFlags::FSOPEN_CLOEXEC)?;
+    fsconfig_create(&context)?;
+    Ok(fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::empty())?)
 }
 
 /// Sorted.

@@ -5,9 +5,8 @@ use std::io::{self, Read, Write};
 use std::os::fd::OwnedFd;
 
 use rustix::fs::{self, Access, AtFlags, Mode, OFlags};
-use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, fsconfig_create, fsmount, fsopen};
 
-use super::files::Root;
+use super::files::{Root, mount_privately};
 
 /// Its top folder, or an instance's.
 pub struct Tracefs(OwnedFd);
@@ -16,7 +15,9 @@ impl Tracefs {
     /// Root can have it even where it is not mounted.
     pub fn find(root: &Root) -> io::Result<Tracefs> {
         let may_mount = root.is_real() && rustix::process::geteuid().is_root();
-        Self::mounted(root).or_else(|error| may_mount.then(Self::mount_privately).and_then(Result::ok).ok_or(error))
+        Self::mounted(root).or_else(|error| {
+            may_mount.then(|| mount_privately("tracefs").map(Tracefs)).and_then(Result::ok).ok_or(error)
+        })
     }
 
     pub fn mounted(root: &Root) -> io::Result<Tracefs> {
@@ -27,13 +28,6 @@ impl Tracefs {
             Ok(Tracefs(folder))
         };
         mounted("sys/kernel/tracing").or_else(|error| mounted("sys/kernel/debug/tracing").or(Err(error)))
-    }
-
-    /// A mount that is attached nowhere, and goes with its descriptor.
-    fn mount_privately() -> io::Result<Tracefs> {
-        let context = fsopen("tracefs", FsOpenFlags::FSOPEN_CLOEXEC)?;
-        fsconfig_create(&context)?;
-        Ok(Tracefs(fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::empty())?))
     }
 
     /// False for a copy of its files.

@@ -13,6 +13,7 @@ impl Source {
             Source::Procfs => "procfs",
             Source::Rusage => "rusage",
             Source::App => "app",
+            Source::Init => "init",
         }
     }
 }

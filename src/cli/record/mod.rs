@@ -45,6 +45,9 @@ pub struct Args {
 /// Records this machine.
 #[cfg(collector)]
 pub fn run(args: &Args, destination: Destination, interrupts: &Interrupts) -> Result<u8> {
+    if args.keep.wanted() {
+        return super::keep::record(args, destination, interrupts);
+    }
     record(args, &mut Some(destination), interrupts)
 }
 

@@ -13,7 +13,7 @@ use crate::machine::{identity, processes};
 use crate::plan::Refused;
 
 pub const EVENT: &str = "events/power/cpu_frequency";
-const ENABLE: &str = "events/power/cpu_frequency/enable";
+pub const ENABLE: &str = "events/power/cpu_frequency/enable";
 const INSTANCE_PREFIX: &str = "coretap-";
 /// A quarter of a second of transitions on one CPU is far less.
 const INSTANCE_KIB: &str = "128";
@@ -95,13 +95,18 @@ impl Buffer {
     pub fn is_still_ours(&self) -> bool {
         !self.is_shared() || [ENABLE, "tracing_on"].iter().all(|file| self.tracefs.text(file).is_ok_and(|on| on == "1"))
     }
+}
 
-    /// The time now on the buffer's clock, to the microsecond.
-    pub fn clock_ns(&self) -> Option<u64> {
-        let stats = self.tracefs.text("per_cpu/cpu0/stats").ok()?;
-        let (seconds, micros) = stats.lines().find_map(|line| line.strip_prefix("now ts:"))?.trim().split_once('.')?;
-        seconds.parse::<u64>().ok()?.checked_mul(1_000_000)?.checked_add(micros.parse().ok()?)?.checked_mul(1000)
-    }
+/// The time now on a buffer's clock, to the microsecond.
+pub fn clock_ns(tracefs: &Tracefs) -> Option<u64> {
+    let stats = tracefs.text("per_cpu/cpu0/stats").ok()?;
+    seconds_as_ns(stats.lines().find_map(|line| line.strip_prefix("now ts:"))?.trim())
+}
+
+/// Reads a time as tracefs prints it. A clock that counts something else has no point in it.
+pub fn seconds_as_ns(text: &str) -> Option<u64> {
+    let (seconds, micros) = text.split_once('.')?;
+    seconds.parse::<u64>().ok()?.checked_mul(1_000_000)?.checked_add(micros.parse().ok()?)?.checked_mul(1000)
 }
 
 /// Its pipes must be closed first.

@@ -1,6 +1,7 @@
 //! Every change of frequency, from the `power:cpu_frequency` tracepoint.
 
 mod buffer;
+mod early;
 mod layout;
 mod page;
 
@@ -11,6 +12,7 @@ use std::io::Read;
 use rustix::fs::OFlags;
 
 use buffer::{Buffer, EVENT};
+use early::History;
 use layout::Layout;
 use page::Transition;
 
@@ -23,6 +25,8 @@ use crate::machine::tracefs::Tracefs;
 use crate::plan::{Context, Findings, Refused, Wanted};
 use crate::trace::journal::{Journal, StreamId};
 use crate::trace::proto::{self, gap::Cause};
+
+const OVERFLOWED: &str = "the ftrace buffer overflowed";
 
 /// One CPU's series.
 struct Track {
@@ -46,6 +50,8 @@ struct Ftrace {
     /// In BOOTTIME. Those later than a drain's start wait for the next, as earlier ones may yet be in a pipe.
     pending: Vec<Transition>,
     drained_ns: u64,
+    /// What the kernel traced before us, until the start.
+    history: Option<History>,
 }
 
 /// Clears what killed runs left in tracefs, where that is mounted.
@@ -82,6 +88,7 @@ pub fn plan(context: &Context, wanted: &[Wanted], findings: &mut Findings) -> Op
             .note("no ftrace instance can be made, so the shared buffer is used, and its settings put back afterwards");
     }
     Some(Box::new(Ftrace {
+        history: (context.request.boot && buffer.is_some()).then(|| early::take(context, findings)).flatten(),
         context: context.clone(),
         page: vec![0; layout.page_bytes],
         layout,
@@ -165,7 +172,7 @@ impl Ftrace {
         }
         if let Some(buffer) = self.buffer.as_ref().filter(|buffer| !buffer.is_boottime && self.pending.len() > already)
         {
-            let Some(clock_ns) = buffer.clock_ns() else {
+            let Some(clock_ns) = buffer::clock_ns(&buffer.tracefs) else {
                 self.pending.truncate(already);
                 return true;
             };
@@ -174,6 +181,32 @@ impl Ftrace {
         }
         self.pending.sort_by_key(|one| one.time_ns);
         lost
+    }
+
+    fn replay(&mut self, history: History, journal: &mut Journal) {
+        if let Some((end_ns, lost)) = history.overrun {
+            let detail = "the kernel's early trace buffer overflowed: raise trace_buf_size";
+            journal.gap(proto::Gap {
+                end_ns: Some(end_ns),
+                lost,
+                ..open_gap(Cause::KernelOverrun, 0, Vec::new(), detail)
+            });
+        }
+        for &Transition { time_ns, cpu, khz } in &history.transitions {
+            if let Some(track) = self.tracks.get_mut(&cpu) {
+                track.record(time_ns, khz.into(), journal);
+            }
+        }
+        if let Some(last) = history.transitions.last().filter(|_| history.was_stopped) {
+            self.drained_ns = last.time_ns;
+            self.lose_all(Cause::ReadFailed, "the kernel's early tracing had been turned off", journal);
+        }
+        self.drained_ns = history.until_ns;
+        if self.read_pipes() {
+            self.lose_all(Cause::KernelOverrun, OVERFLOWED, journal);
+            self.pending.clear();
+        }
+        self.pending.retain(|one| one.time_ns > history.until_ns);
     }
 
     fn lose_all(&mut self, cause: Cause, detail: &str, journal: &mut Journal) {
@@ -217,6 +250,10 @@ impl Source for Ftrace {
 
     fn start(&mut self, now: Now, journal: &mut Journal) {
         self.drained_ns = now.ns;
+        if let Some(history) = self.history.take() {
+            self.replay(history, journal);
+            return self.drain(now, journal);
+        }
         self.read_pipes();
         self.pending.retain(|one| one.time_ns > now.ns);
         self.seed(now, journal);
@@ -235,7 +272,7 @@ impl Source for Ftrace {
         }
         if self.read_pipes() {
             // What survives is not known to be all from any time on.
-            self.lose_all(Cause::KernelOverrun, "the ftrace buffer overflowed", journal);
+            self.lose_all(Cause::KernelOverrun, OVERFLOWED, journal);
             self.pending.retain(|one| one.time_ns > now.ns);
         }
         let due = self.pending.partition_point(|one| one.time_ns <= now.ns);

@@ -8,6 +8,7 @@ mod tree;
 mod watch;
 
 pub use resident::Resident;
+pub use system::busy_ticks;
 pub use watch::TargetWatch;
 
 use super::source::{Source, Usage, column, start_row};

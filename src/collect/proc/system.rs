@@ -77,7 +77,7 @@ pub fn plan(
 }
 
 /// Each online CPU with its busy ticks: user, nice, system, irq and softirq.
-fn busy_ticks(stat: &[u8]) -> impl Iterator<Item = (u32, i64)> {
+pub fn busy_ticks(stat: &[u8]) -> impl Iterator<Item = (u32, i64)> {
     stat.split(|&byte| byte == b'\n').skip(1).map_while(|line| {
         let mut fields = words(line);
         let cpu = number(fields.next()?.strip_prefix(b"cpu")?).filter(|cpu| (0..limits::CPUS as i64).contains(cpu))?;

@@ -1,0 +1,162 @@
+//! Makes each kind of init run `boot start`. What an image ships is used as it is, and never changed.
+
+use std::fs;
+use std::io::{self, Write};
+use std::os::unix::fs::{OpenOptionsExt, symlink};
+use std::path::Path;
+
+use crate::error::{Context, Error, Result};
+use crate::keep::files::{folder_of, with_suffix};
+use crate::keep::sync_folder_of;
+use crate::machine::files::Root;
+
+/// The first line of what `arm` writes, by which `disarm` knows it.
+const OURS: &str = "# Written by `coretap boot arm`, and removed by `coretap boot disarm`.\n";
+/// Where an image has the agent, as the shipped files say.
+const SHIPPED_AGENT: &str = "/usr/bin/coretap-agent";
+const WANTED_BY: &str = "etc/systemd/system/sysinit.target.wants/coretap-boot.service";
+
+pub struct Hook {
+    path: &'static str,
+    /// Where `arm` copies the agent.
+    agent: &'static str,
+    text: &'static str,
+    mode: u32,
+    /// Where an image's own hook may be.
+    shipped: &'static [&'static str],
+}
+
+const SYSTEMD: Hook = Hook {
+    path: "etc/systemd/system/coretap-boot.service",
+    agent: "var/lib/coretap/coretap-agent",
+    text: include_str!("../../../android/boot/linux/coretap-boot.service"),
+    mode: 0o644,
+    shipped: &[WANTED_BY, "usr/lib/systemd/system/sysinit.target.wants/coretap-boot.service"],
+};
+const SCRIPT: Hook = Hook {
+    path: "etc/init.d/S00coretap",
+    agent: SYSTEMD.agent,
+    text: include_str!("../../../android/boot/linux/S00coretap"),
+    mode: 0o755,
+    shipped: &["etc/init.d/S00coretap", "etc/init.d/rcS", "etc/inittab", "etc/rc.local"],
+};
+const ANDROID: Hook = Hook {
+    path: "system/etc/init/coretap-armed.rc",
+    agent: "system/bin/coretap-agent-armed",
+    text: include_str!("../../../android/boot/coretap.rc"),
+    mode: 0o644,
+    shipped: &["system/etc/init/coretap.rc", "system_ext/etc/init/coretap.rc"],
+};
+
+pub fn is_android(root: &Root) -> bool {
+    root.path("system/bin/getprop").exists()
+}
+
+/// Leaves init ready to run `boot start`.
+pub fn install(root: &Root) -> Result<()> {
+    let has_systemd = root.path("run/systemd/system").exists()
+        || fs::read_link(root.path("sbin/init")).is_ok_and(|init| init.ends_with("systemd"));
+    let hook = match (is_android(root), has_systemd) {
+        (true, _) => ANDROID,
+        (_, true) => SYSTEMD,
+        _ => SCRIPT,
+    };
+    if !hook.is_ours(root) && hook.is_shipped(root) {
+        return Ok(());
+    }
+    let runs_scripts = root.text("etc/init.d/rcS").is_ok_and(|script| script.contains("init.d/S"));
+    if hook.path == SCRIPT.path && !runs_scripts {
+        return Err(Error::failed(
+            "this init is neither systemd, nor Android's, nor one that runs /etc/init.d/S??*: install coretap-agent, \
+             put `coretap-agent boot start --background` early in /etc/init.d/rcS, /etc/inittab or /etc/rc.local, and arm again",
+        ));
+    }
+    if !hook.is_ours(root) && root.path(hook.path).exists() {
+        return Err(Error::failed(format!(
+            "/{} is someone else's, and init does not run it: enable it, or remove it",
+            hook.path
+        )));
+    }
+    hook.write(root).map_err(|error| {
+        let _ = hook.remove(root);
+        let remedy = match error.kind() {
+            io::ErrorKind::ReadOnlyFilesystem if is_android(root) => {
+                "; run `adb remount` (the first time, reboot and run it again), or use `coretap boot catch`"
+            }
+            io::ErrorKind::ReadOnlyFilesystem => "; run `mount -o remount,rw /`, or build the service into the image",
+            _ => "",
+        };
+        Error::failed(format!("cannot install /{}: {error}{remedy}", hook.path))
+    })
+}
+
+pub fn remove(root: &Root) -> Result<()> {
+    let remove = |hook: &Hook| hook.remove(root).context(format_args!("cannot remove /{}", hook.path));
+    [SYSTEMD, SCRIPT, ANDROID].iter().try_for_each(remove)
+}
+
+impl Hook {
+    fn is_ours(&self, root: &Root) -> bool {
+        root.text(self.path).is_ok_and(|text| text.contains(OURS))
+    }
+
+    fn is_shipped(&self, root: &Root) -> bool {
+        let starts_us = |text: String| {
+            text.lines().any(|line| {
+                !line.trim_start().starts_with('#') && line.contains("coretap") && line.contains("boot start")
+            })
+        };
+        // A unit's link may lead out of a mounted image.
+        let is_hook = |path: &&str| {
+            path.ends_with(".service") && root.path(path).is_symlink() || root.text(path).is_ok_and(starts_us)
+        };
+        self.shipped.iter().any(is_hook)
+    }
+
+    fn write(&self, root: &Root) -> io::Result<()> {
+        let agent = format!("/{}", self.agent);
+        // Without a policy of its own, the service borrows the domain of `adb root`, which init enters through a shell.
+        let service = format!("/system/bin/sh -c \"exec {agent} boot start\"\n    seclabel u:r:su:s0");
+        let text =
+            self.text.replace(SHIPPED_AGENT, &agent).replace("/system_ext/bin/coretap-agent boot start", &service);
+        let (shebang, rest) =
+            text.split_at(if text.starts_with("#!") { text.find('\n').map_or(0, |end| end + 1) } else { 0 });
+        write_whole(&root.path(self.agent), &fs::read(std::env::current_exe()?)?, 0o755)?;
+        write_whole(&root.path(self.path), [shebang, OURS, rest].concat().as_bytes(), self.mode)?;
+        let link = root.path(WANTED_BY);
+        if self.path == SYSTEMD.path && !link.is_symlink() {
+            fs::create_dir_all(folder_of(&link))?;
+            symlink("../coretap-boot.service", &link)?;
+            sync_folder_of(&link);
+        }
+        Ok(())
+    }
+
+    fn remove(&self, root: &Root) -> io::Result<()> {
+        if self.is_ours(root) {
+            if self.path == SYSTEMD.path {
+                remove_if_there(&root.path(WANTED_BY))?;
+                let _ = fs::remove_dir(folder_of(&root.path(WANTED_BY)));
+            }
+            remove_if_there(&root.path(self.path))?;
+        }
+        remove_if_there(&root.path(self.agent))
+    }
+}
+
+/// Init never sees half of it, even after a power cut.
+pub fn write_whole(path: &Path, bytes: &[u8], mode: u32) -> io::Result<()> {
+    let draft = with_suffix(path, ".part");
+    let write = || {
+        fs::create_dir_all(folder_of(path))?;
+        let mut file = fs::File::options().write(true).create(true).truncate(true).mode(mode).open(&draft)?;
+        file.write_all(bytes).and_then(|()| file.sync_all())?;
+        fs::rename(&draft, path).map(|()| sync_folder_of(path))
+    };
+    write().inspect_err(|_| drop(fs::remove_file(&draft)))
+}
+
+/// A read-only file system refuses to remove even what it lacks.
+pub fn remove_if_there(path: &Path) -> io::Result<()> {
+    if path.symlink_metadata().is_ok() { fs::remove_file(path).map(|()| sync_folder_of(path)) } else { Ok(()) }
+}

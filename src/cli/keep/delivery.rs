@@ -1,0 +1,137 @@
+//! Puts a ring, a hold and a synced file between a recording and its output.
+
+use std::fs::File;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use signal_hook::consts::{SIGINT, SIGTERM, SIGUSR1};
+
+use super::KeepFlags;
+use crate::cli::boot::kernel_log;
+use crate::cli::interrupts::Interrupts;
+use crate::cli::output::Destination;
+use crate::cli::record::{self, Args, Delivery};
+use crate::collect::boot::{self, Progress};
+use crate::collect::{Plain, Prepared, Sink};
+use crate::error::{Context, Error, Result};
+use crate::keep::files::{next_numbered, set_aside, with_suffix};
+use crate::keep::{FlightRecorder, Held, Output, Settings, SyncedFile, Target};
+use crate::machine::files::Root;
+use crate::request::Request;
+
+struct Kept {
+    destination: Option<Destination>,
+    settings: Settings,
+    recorder: Option<FlightRecorder>,
+    boot: Option<Arc<Progress>>,
+    root: Root,
+}
+
+/// Gives the exit status.
+pub fn record(args: &Args, destination: Destination, interrupts: &Interrupts) -> Result<u8> {
+    let (flags, root) = (&args.keep, Root::new(args.flags.root.as_deref().unwrap_or(Path::new("/"))));
+    if flags.boot && !args.dry_run {
+        kernel_log::copy_messages(&root);
+    }
+    let settings = settings(flags);
+    let recorder = flags.ring.map(|_| FlightRecorder::new(settings.clone())).transpose()?;
+    recorder.clone().map(save_on_signal).transpose().context("cannot watch for signals")?;
+    let mut kept =
+        Kept { destination: Some(destination), settings, recorder, boot: flags.boot.then(Arc::default), root };
+    record::record(args, &mut kept, interrupts)
+}
+
+fn settings(flags: &KeepFlags) -> Settings {
+    let usual = Settings::new(flags.ring.unwrap_or_default());
+    Settings {
+        in_memory: flags.in_memory,
+        before: flags.before,
+        after: flags.after.unwrap_or(usual.after),
+        sync: flags.sync.unwrap_or(usual.sync),
+        conditions: flags.trigger.clone(),
+        max_saves: flags.max_saves.unwrap_or(usual.max_saves),
+        ..usual
+    }
+}
+
+fn save_on_signal(recorder: FlightRecorder) -> io::Result<()> {
+    let mut signals = signal_hook::iterator::Signals::new([SIGUSR1])?;
+    let save = move || signals.forever().for_each(|_| drop(recorder.save("SIGUSR1", None)));
+    std::thread::Builder::new().name("coretap-save".to_owned()).spawn(save).map(drop)
+}
+
+impl Kept {
+    fn open_file(&self, path: PathBuf) -> io::Result<Box<dyn Sink>> {
+        let (recorder, sync, file) = (self.recorder.clone(), self.settings.sync, std::path::absolute(&path)?);
+        let is_boot = self.boot.is_some();
+        let path = if is_boot { file.clone() } else { path };
+        let open = Box::new(move || {
+            let old = with_suffix(&path, ".old");
+            // A device that boots again and again must not push out the trace of the boot that went wrong.
+            if is_boot && old.exists() && (path.exists() || crate::keep::files::ring_folder(&path).exists()) {
+                std::fs::rename(&old, next_numbered(&old))?;
+            }
+            match &recorder {
+                Some(recorder) => recorder.open(Output::File(path.clone())),
+                None => {
+                    let created = set_aside(&path).and_then(|()| File::create(&path))?;
+                    Ok(Box::new(Plain(SyncedFile::new(created, &path, sync)?)) as _)
+                }
+            }
+        });
+        let Some(progress) = self.boot.clone() else { return open() };
+        let is_urgent = Arc::new(AtomicBool::new(false));
+        for signal in [SIGINT, SIGTERM] {
+            signal_hook::flag::register(signal, Arc::clone(&is_urgent))?;
+        }
+        let segment_bytes = self.recorder.as_ref().map(|_| self.settings.segment_bytes());
+        Ok(Box::new(Held::new(Target {
+            path: file,
+            root: self.root.clone(),
+            open,
+            segment_bytes,
+            progress,
+            is_urgent,
+        })))
+    }
+}
+
+impl Delivery for Kept {
+    fn name(&self) -> String {
+        self.destination.name()
+    }
+
+    fn takes_stdout(&self) -> bool {
+        self.destination.takes_stdout()
+    }
+
+    fn adjust(&self, request: &mut Request) {
+        if self.boot.is_some() {
+            boot::adjust(request);
+        }
+        self.recorder.iter().for_each(|recorder| recorder.adjust(request));
+    }
+
+    fn attach(&mut self, prepared: &mut Prepared) -> Result<()> {
+        if let Some(progress) = &self.boot {
+            // A flight recorder that starts at boot is meant to go on.
+            boot::attach(prepared, progress, self.recorder.is_none().then_some(self.settings.after))?;
+        }
+        self.recorder.iter().try_for_each(|recorder| recorder.attach(prepared))
+    }
+
+    fn open(&mut self) -> Result<Box<dyn Sink>> {
+        let name = self.name();
+        let is_a_file = |path: &Path| path.metadata().map_or(true, |existing| existing.is_file());
+        let opened = match self.destination.take().ok_or_else(|| Error::failed("the output is open already"))? {
+            Destination::File(path) if is_a_file(&path) => self.open_file(path),
+            stream => match &self.recorder {
+                Some(recorder) => recorder.open(Output::Stream(stream.open()?)),
+                None => Ok(Box::new(Plain(stream.open()?)) as _),
+            },
+        };
+        opened.context(format_args!("cannot write {name}"))
+    }
+}

@@ -21,7 +21,7 @@ use synthetic::{Body, SECOND, START, Writer};
 
 const CORETAP: &str = env!("CARGO_BIN_EXE_coretap");
 const PERIOD: i64 = SECOND / 10;
-const ROUNDS: usize = 3;
+
 const MIB: f64 = 1024.0 * 1024.0;
 /// For one sample, free memory falls to this. The page must show it.
 const DIP_KIB: i64 = 7 * 1024;
@@ -146,13 +146,14 @@ fn main() {
     let size = |name: &str| fs::metadata(folder.path().join(name)).unwrap().len() as f64 / MIB;
     for hours in if typed.is_empty() { vec![8, 80] } else { typed } {
         write_trace(&folder.path().join("t.ctap"), hours);
-        let rounds: Vec<_> = (0..ROUNDS).map(|_| commands.map(|command| measure(folder.path(), command))).collect();
-        println!("\n{hours} h, a trace of {:.0} MiB; medians of {ROUNDS} interleaved rounds", size("t.ctap"));
+        let count = if hours <= 8 { 3 } else { 1 };
+        let rounds: Vec<_> = (0..count).map(|_| commands.map(|command| measure(folder.path(), command))).collect();
+        println!("\n{hours} h, a trace of {:.0} MiB; interleaved rounds: {count}; medians", size("t.ctap"));
         for (position, command) in commands.iter().enumerate() {
             let [elapsed, cpu, peak] = [0, 1, 2].map(|figure| {
                 let mut values: Vec<f64> = rounds.iter().map(|round| round[position][figure]).collect();
                 values.sort_by(f64::total_cmp);
-                values[ROUNDS / 2]
+                values[count / 2]
             });
             println!("  {:<28} {elapsed:6.2} s elapsed {cpu:6.2} s of CPU {peak:6.1} MiB", command.join(" "));
         }

@@ -4,7 +4,7 @@
 //! cargo bench --bench report_scale [-- HOURS...]
 //! ```
 //!
-//! `verify` runs beside it as the floor of CPU time, since it decodes every value and adds up nothing.
+//! `verify` runs beside it as the floor, since it decodes every value and adds up nothing.
 
 #[allow(dead_code, reason = "the tests use the rest")]
 #[path = "../tests/support/synthetic.rs"]

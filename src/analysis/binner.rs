@@ -217,6 +217,9 @@ impl Visitor for Binner {
                 layout.counters.push((column, self.keys.key(Key { bundle, copy, ..key })));
                 continue;
             }
+            if series.operand_copy {
+                continue;
+            }
             let name = &self.keys.names[name];
             let max_hz = series.cpu.and_then(|cpu| self.max_hz.get(&cpu));
             let ceiling =

@@ -41,6 +41,8 @@ impl Slice<'_> {
 pub trait Sink {
     /// How long an interval waits for a stream that has fallen silent. What comes later is left out.
     const PATIENCE_NS: u64 = u64::MAX;
+    /// A stretch of time may come again with other series, as it does when two traces are joined.
+    const TAKES_ANY_ORDER: bool = false;
 
     /// `continues` is false where times start again from zero.
     fn begin(&mut self, _continues: bool) {}
@@ -162,7 +164,7 @@ impl<S: Sink> Visitor for Slicer<S> {
     fn record_done(&mut self) -> io::Result<()> {
         self.binner.record_done()?;
         let settled = self.binner.settle(S::PATIENCE_NS);
-        while let Some(window) = self.binner.windows.close_before(settled) {
+        while let Some(window) = self.binner.windows.close_before(settled, S::TAKES_ANY_ORDER) {
             self.hand_on(&window)?;
         }
         Ok(())

@@ -98,6 +98,8 @@ impl Buckets {
 }
 
 impl Sink for Buckets {
+    const TAKES_ANY_ORDER: bool = true;
+
     fn begin(&mut self, continues: bool) {
         if !continues {
             self.shift_ns = self.end_ns.saturating_sub(self.from_ns);

@@ -180,12 +180,15 @@ impl Windows {
         true
     }
 
-    /// Gives up the oldest window if it ends by `time`, or if too many are open. Later values for it are left out.
-    pub fn close_before(&mut self, time: u64) -> Option<Window> {
+    /// Gives up the oldest window if it ends by `time`, or if too many are open.
+    /// Later values for it are left out, unless it `may_reopen`.
+    pub fn close_before(&mut self, time: u64, may_reopen: bool) -> Option<Window> {
         const MOST_CELLS: usize = 500_000;
         let crowded = self.open.len() > 64 && self.open.len().saturating_mul(self.keys) > MOST_CELLS;
         let end = self.open.front().map(|oldest| oldest.span.end).filter(|&end| end <= time || crowded)?;
-        self.range.start = end;
+        if !may_reopen {
+            self.range.start = end;
+        }
         self.open.pop_front()
     }
 

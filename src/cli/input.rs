@@ -31,13 +31,7 @@ pub fn read(paths: &[impl AsRef<Path>], visitor: &mut impl Visitor) -> Result<()
 }
 
 fn read_one(path: &Path, visitor: &mut impl Visitor) -> Result<()> {
-    let decoder = Decoder::warning_of(name(path));
-    let read = if path != Path::new("-") && path.is_file() {
-        decoder.read_ahead(File::open(path).context(format_args!("cannot read {}", path.display()))?, visitor)
-    } else {
-        decoder.read(open(path)?, visitor)
-    };
-    read.context(name(path))
+    Decoder::warning_of(name(path)).read(open(path)?, visitor).context(name(path))
 }
 
 fn join(paths: [&Path; 2], visitor: &mut impl Visitor) -> Result<()> {

@@ -5,8 +5,6 @@ mod decoder;
 #[cfg(feature = "host")]
 pub mod join;
 mod problem;
-#[cfg(feature = "host")]
-mod read_ahead;
 mod stream;
 
 use std::io;

@@ -124,6 +124,19 @@ fn an_agents_trace_gives_an_apps_sections_estimated_counts() {
     assert!(frame["coverage"][CYCLES].as_f64().unwrap() < 1.0 && frame["coverage"][FAULTS].is_null(), "{frame}");
 }
 
+#[test]
+fn joined_traces_chart_both_and_hold_a_shared_gauge_once() {
+    let saved = app(&[], Vec::new()).gauge("freq", Some(7), &[1_000_000_000; 20]).saved();
+    let mut agent = Scene::command();
+    let mut ticks = [&[100, 100][..]; 20];
+    ticks[1] = &[100, 300];
+    agent.ticks(On::Pmu("big"), &["cycles", "instructions"], &ticks).gauge("freq", Some(7), &[1_000_000_000; 20]);
+    fs::write(saved.0.path().join("agent.ctap"), agent.bytes()).unwrap();
+    let joined = |flags: &[&str]| succeed(&saved.0, &[&["report", "t.ctap", "agent.ctap"], flags].concat()).stdout;
+    assert_says(&joined(&[]), "CPU 7 1,000 MHz 2.00 s 100%");
+    assert_says(&joined(&["--html", "-"]), "CPU 7 <span class=\"dim\">1 to 3<");
+}
+
 fn boot_with(scene: &mut Scene, milestones: [(&str, u64); 2]) {
     scene.request().boot = true;
     let kind = mark::Kind::BootPhase.into();

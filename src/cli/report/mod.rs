@@ -7,7 +7,7 @@ use std::path::PathBuf;
 
 use self::view::{QueryFlags, View, ViewFlags};
 use super::input;
-use crate::error::Result;
+use crate::error::{Error, Result};
 
 pub const EXAMPLES: &str = "Examples:
   coretap report trace.ctap --by cluster
@@ -27,6 +27,11 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<u8> {
+    if args.files.len() > 1 && args.view.every.is_some() {
+        return Err(Error::usage(
+            "joined traces are not split into intervals: give -I one trace, or use --from and --to",
+        ));
+    }
     let mut view = View::new(&args.view, args.query.to_query()?, &args.files, out::Stream::Stdout)?;
     let outcome = input::read(&args.files, &mut view.visitor);
     view.finish(outcome).map(|()| 0)

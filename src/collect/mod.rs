@@ -1,5 +1,7 @@
 //! Turns a request into a running recording: sources fill a journal, and the sampler sends it to a sink.
 
+#[cfg(test)]
+mod allocation_test;
 pub mod boot;
 mod counters;
 mod families;

@@ -318,7 +318,8 @@ impl Sampler {
         self.status.cpu_ns = self.cpu_ns;
         let awake_ns = self.now.monotonic_ns() - self.journal.header.start.unwrap_or_default().monotonic_ns;
         self.status.ticks = awake_ns / self.shortest_period_ns;
-        self.journal.write(&Body::Status(self.status), &mut self.outbox.bytes);
+        let late_ticks = self.sources.iter().map(|one| one.source.late_ticks()).fold(self.status.late_ticks, u64::max);
+        self.journal.write(&Body::Status(proto::Status { late_ticks, ..self.status }), &mut self.outbox.bytes);
     }
 }
 

@@ -75,6 +75,11 @@ pub trait Source: Send {
     /// Adds the streams that `sample` feeds: those that a late tick leaves a hole in.
     fn sampled_streams(&self, streams: &mut Vec<StreamId>) {}
 
+    /// Ticks missed so far by a timer of its own. The sampler counts those of `sample`.
+    fn late_ticks(&self) -> u64 {
+        0
+    }
+
     /// How often `chore` is due. It may change.
     fn chore_period_ns(&self, now_ns: u64) -> Option<u64> {
         None

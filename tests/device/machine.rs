@@ -170,9 +170,7 @@ fn an_idle_cpu_is_never_throttled(guest: &Guest) {
 }
 
 fn the_shell_counts_a_command_with_pmus_hidden(guest: &Guest) {
-    guest.run(
-        "echo 1 >/proc/sys/kernel/perf_event_paranoid; chmod 700 /sys/bus/event_source/devices /sys/devices/armv8*",
-    );
+    guest.run("echo 1 >/proc/sys/kernel/perf_event_paranoid; chmod 700 /sys/bus/event_source/devices");
     let recorded =
         script(guest, &format!("work as 2000 coretap-agent record -e cache-misses,sw,freq -- {THIRTEEN_THOUSAND}"));
     let expected = (0..).map(Some).zip([0, 1000, 0, 0, 0, 5000, 0, 7000]).collect();

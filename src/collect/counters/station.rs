@@ -27,6 +27,8 @@ pub struct Station {
     /// The monotonic time of the latest read, and the first group's running time then.
     read_at: (u64, i64),
     ring_overflowed: bool,
+    /// Ticks for which its timer gave no row.
+    pub late_ticks: u64,
 }
 
 impl Station {
@@ -41,7 +43,16 @@ impl Station {
         )?;
         let timer =
             pace.and_then(|pace| Timer::attach(kernel, &site.groups[0], domain.groups[0].len(), cpu, pace).ok());
-        Ok(Station { cpu, site, timer, outlets: Vec::new(), row_ns: 0, read_at: (0, 0), ring_overflowed: false })
+        Ok(Station {
+            cpu,
+            site,
+            timer,
+            outlets: Vec::new(),
+            row_ns: 0,
+            read_at: (0, 0),
+            ring_overflowed: false,
+            late_ticks: 0,
+        })
     }
 
     /// If it cannot be enabled, its first read finds that out.
@@ -168,6 +179,7 @@ impl Station {
     fn mark_hole(&mut self, next: Now, period_ns: u64, journal: &mut Journal) {
         let ticks = (next.monotonic_ns().saturating_sub(self.row_ns) + period_ns / 8) / period_ns;
         if ticks >= 2 {
+            self.late_ticks += ticks - 1;
             let cause = if std::mem::take(&mut self.ring_overflowed) { Cause::KernelOverrun } else { Cause::LateTick };
             let gap = open_gap(cause, self.row_ns + next.asleep_ns + period_ns, self.streams().collect(), "");
             journal.gap(proto::Gap { end_ns: Some(next.ns), totals_kept: true, lost: ticks - 1, ..gap });

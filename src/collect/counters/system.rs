@@ -28,6 +28,8 @@ pub struct SystemCounters {
     period_ns: u64,
     pace: Option<Pace>,
     origin_ns: u64,
+    /// The most that a station now lost had missed.
+    late_ticks: u64,
 }
 
 impl SystemCounters {
@@ -37,7 +39,17 @@ impl SystemCounters {
             posts.extend(domain.cpus.iter().map(|&cpu| Post { domain: index, cpu, station: None }));
         }
         let (online, pace) = (Online::watch(&context.machine.root), Pace::choose(context, period_ns));
-        SystemCounters { kernel: context.kernel.clone(), domains, trials, posts, online, period_ns, pace, origin_ns: 0 }
+        SystemCounters {
+            kernel: context.kernel.clone(),
+            domains,
+            trials,
+            posts,
+            online,
+            period_ns,
+            pace,
+            origin_ns: 0,
+            late_ticks: 0,
+        }
     }
 
     /// A timer runs only while its group does, so rotating groups are polled.
@@ -62,7 +74,9 @@ impl SystemCounters {
         work: impl Fn(&mut Station, &dyn Kernel, &mut Journal) -> std::result::Result<(), Lost>,
     ) {
         for post in &mut self.posts {
-            post.station.take_if(|station| work(station, &*self.kernel, journal).is_err());
+            if let Some(lost) = post.station.take_if(|station| work(station, &*self.kernel, journal).is_err()) {
+                self.late_ticks = self.late_ticks.max(lost.late_ticks);
+            }
         }
         if self.stations().count() == self.posts.len() {
             return;
@@ -135,6 +149,10 @@ impl Source for SystemCounters {
 
     fn sampled_streams(&self, streams: &mut Vec<StreamId>) {
         streams.extend(self.stations().filter(|station| station.is_polled()).flat_map(Station::streams));
+    }
+
+    fn late_ticks(&self) -> u64 {
+        self.stations().map(|station| station.late_ticks).fold(self.late_ticks, u64::max)
     }
 
     fn chore_period_ns(&self, now_ns: u64) -> Option<u64> {

@@ -1,0 +1,107 @@
+//! Starts and stops coretap and its peers on the same work.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::time::Duration;
+
+use rustix::process::{Pid, Signal, kill_process};
+use tempfile::TempDir;
+
+const SOFTWARE: &str = "task-clock,page-faults,context-switches,cpu-migrations,minor-faults,major-faults,alignment-faults,emulation-faults";
+/// The fields of the table that Perfetto knows.
+const MEMINFO: &str = "MEM_TOTAL MEM_FREE MEM_AVAILABLE BUFFERS CACHED SWAP_CACHED ACTIVE INACTIVE UNEVICTABLE MLOCKED \
+    SWAP_TOTAL SWAP_FREE DIRTY WRITEBACK ANON_PAGES MAPPED SHMEM SLAB SLAB_RECLAIMABLE SLAB_UNRECLAIMABLE KERNEL_STACK \
+    PAGE_TABLES COMMIT_LIMIT COMMITED_AS VMALLOC_TOTAL VMALLOC_USED VMALLOC_CHUNK CMA_TOTAL CMA_FREE";
+
+/// Each `String` holds further arguments, split at spaces.
+#[derive(Clone)]
+pub enum Tool {
+    Nothing,
+    Coretap(String),
+    /// With the software events in one group.
+    PerfStat(String),
+    /// With leader sampling.
+    PerfRecord,
+    Perfetto,
+}
+
+pub struct Running {
+    processes: Vec<Child>,
+    folder: TempDir,
+}
+
+/// The static agent, as users run it.
+pub fn agent() -> PathBuf {
+    let path = Path::new(env!("CARGO_MANIFEST_DIR"))
+        .join(format!("target/dist/agent/{}/coretap-agent", std::env::consts::ARCH));
+    assert!(path.exists(), "run `android/build.sh agent` first");
+    path
+}
+
+impl Tool {
+    pub fn start(&self, period_ms: u64) -> Running {
+        let mut running = Running { processes: Vec::new(), folder: TempDir::new().unwrap() };
+        match self {
+            Tool::Nothing => {}
+            Tool::Coretap(flags) => running.spawn(agent(), &format!("record -o output -i {period_ms}ms {flags}")),
+            Tool::PerfStat(flags) => {
+                running.spawn("perf", &format!("stat -o output -x, -I {period_ms} -e {{{SOFTWARE}}} {flags}"))
+            }
+            Tool::PerfRecord => running
+                .spawn("perf", &format!("record -o output -a -B -c {period_ms}000000 -e {{cpu-clock,{SOFTWARE}}}:S")),
+            Tool::Perfetto => {
+                let counters: String =
+                    MEMINFO.split(' ').map(|field| format!("meminfo_counters: MEMINFO_{field} ")).collect();
+                let source = format!(
+                    r#"name: "linux.sys_stats" sys_stats_config {{ meminfo_period_ms: {period_ms} {counters} }}"#
+                );
+                let config = format!("buffers {{ size_kb: 4096 }} data_sources {{ config {{ {source} }} }}");
+                fs::write(running.folder.path().join("config"), config).unwrap();
+                running.spawn("traced", "");
+                while !running.folder.path().join("consumer").exists() {
+                    std::thread::sleep(Duration::from_millis(5));
+                }
+                running.spawn("traced_probes", "");
+                running.spawn("perfetto", "--txt -c config -o output");
+            }
+        }
+        running
+    }
+}
+
+impl Running {
+    fn spawn(&mut self, program: impl AsRef<Path>, arguments: &str) {
+        let mut command = Command::new(program.as_ref());
+        command
+            .args(arguments.split_whitespace())
+            .current_dir(&self.folder)
+            .stdout(Stdio::null())
+            .stderr(Stdio::null());
+        command.env("PERFETTO_PRODUCER_SOCK_NAME", self.folder.path().join("producer"));
+        command.env("PERFETTO_CONSUMER_SOCK_NAME", self.folder.path().join("consumer"));
+        self.processes.push(command.spawn().unwrap_or_else(|error| panic!("{}: {error}", program.as_ref().display())));
+    }
+
+    pub fn pids(&self) -> impl Iterator<Item = u32> {
+        self.processes.iter().map(Child::id)
+    }
+
+    pub fn output(&self) -> PathBuf {
+        self.folder.path().join("output")
+    }
+
+    /// Each must have lasted until now, or it measured nothing.
+    pub fn stop(&mut self, signal: Signal) {
+        while let Some(mut process) = self.processes.pop() {
+            assert!(process.try_wait().unwrap().is_none(), "a tool ended early");
+            // perf leaves its command running.
+            let children = fs::read_to_string(format!("/proc/{0}/task/{0}/children", process.id())).unwrap_or_default();
+            kill_process(Pid::from_child(&process), signal).unwrap();
+            for child in children.split_whitespace() {
+                let _ = kill_process(Pid::from_raw(child.parse().unwrap()).unwrap(), Signal::TERM);
+            }
+            process.wait().unwrap();
+        }
+    }
+}

@@ -8,6 +8,8 @@ mod catalog;
 mod cli;
 mod error;
 mod keep;
+#[cfg(feature = "agent")]
+mod link;
 mod request;
 mod series;
 mod trace;

@@ -45,6 +45,7 @@ fn run(command: &Command) -> Result<u8> {
         Command::List(args) => list::run(args),
         Command::Doctor(args) => doctor::run(args),
         Command::Record(args) => {
+            args.link.check_local(&args.flags)?;
             record::run(args, Destination::named(args.output.as_deref()), &Interrupts::install(args.link.wanted())?)
         }
         Command::Boot(args) => boot::run(args),

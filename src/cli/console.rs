@@ -66,3 +66,23 @@ pub fn show_progress(line: &str) {
         drop(std::io::stderr().write_all(format!("\r\x1b[K{line}").as_bytes()));
     }
 }
+
+/// A terminal that a command on a device writes to. While lines are diverted, so are the command's.
+#[cfg(feature = "host")]
+pub struct Shared<W>(pub W);
+
+#[cfg(feature = "host")]
+impl<W: Write> Write for Shared<W> {
+    fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
+        // On Linux the dashboard holds back the descriptors themselves.
+        if cfg!(collector) || STATE.lock().unwrap_or_else(PoisonError::into_inner).diversion.is_none() {
+            return self.0.write(bytes);
+        }
+        log::info!("{}", String::from_utf8_lossy(bytes));
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> std::io::Result<()> {
+        self.0.flush()
+    }
+}

@@ -29,6 +29,9 @@ pub struct RecordFlags {
     /// Count an Android app's processes, as they start and restart
     #[arg(long, value_name = "PKG", value_parser = parse_package)]
     pub app: Option<String>,
+    /// Stop the app, and start it cold once counting has begun
+    #[arg(long, requires = "app")]
+    pub launch: bool,
     /// Keep a target's threads apart
     #[arg(long, conflicts_with = "all_cpus")]
     pub per_thread: bool,
@@ -100,6 +103,7 @@ impl RecordFlags {
         ];
         let switches = [
             ("all-cpus", self.all_cpus),
+            ("launch", self.launch),
             ("per-thread", self.per_thread),
             ("per-cpu", self.per_cpu),
             ("passes", self.passes),
@@ -114,7 +118,7 @@ impl RecordFlags {
     }
 }
 
-fn parse_package(text: &str) -> std::result::Result<String, &'static str> {
+pub(super) fn parse_package(text: &str) -> std::result::Result<String, &'static str> {
     let valid = text.starts_with(|c: char| c.is_ascii_alphabetic())
         && text.chars().all(|c| c.is_ascii_alphanumeric() || "._".contains(c));
     valid

@@ -46,8 +46,13 @@ fn needs_linux() -> crate::Error {
 }
 
 fn exit_code(outcome: Result<u8>) -> ExitCode {
-    ExitCode::from(outcome.unwrap_or_else(|error| {
+    ExitCode::from(exit_status(outcome))
+}
+
+/// Reports a failure.
+fn exit_status(outcome: Result<u8>) -> u8 {
+    outcome.unwrap_or_else(|error| {
         log::error!("{error}");
         if error.is_bad_request() { 2 } else { 1 }
-    }))
+    })
 }

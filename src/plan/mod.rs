@@ -20,6 +20,8 @@ use crate::machine::Machine;
 use crate::machine::processes::Targets;
 use crate::request::{Request, Scope};
 
+const ANDROID_SHELL_UID: u32 = 2000;
+
 /// All that sources are planned and opened from.
 #[derive(Clone)]
 pub struct Context {
@@ -55,6 +57,12 @@ impl Context {
                 cpu => Place { task: Some(0), cpu },
             },
             Scope::Process(pid) => Place { task: Some(self.targets().live_thread_of(pid)), cpu },
+            // Android's shell may count its own processes, but no app's. Process 1 stands in for one yet to start.
+            Scope::App(_) if rustix::process::geteuid().as_raw() == ANDROID_SHELL_UID => {
+                let mut targets = self.targets();
+                targets.rescan();
+                Place { task: Some(targets.targets().first().map_or(1, |app| app.pid)), cpu }
+            }
             _ => Place { task: Some(0), cpu },
         }
     }

@@ -45,6 +45,7 @@ pub fn of_open(context: &Context, error: &io::Error, missing: &str) -> Refused {
             Scope::Process(pid) => format!(
                 "perf may not count process {pid}{setting}; run as its user or as root, or see `coretap doctor`"
             ),
+            Scope::App(ref package) => format!("perf may not count {package}{setting}; it takes run-as or root"),
             Scope::OwnProcess => {
                 format!("perf is refused to this process{setting}; an agent can count it from outside with --app")
             }

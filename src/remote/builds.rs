@@ -38,7 +38,7 @@ impl Build {
         let known = ARCHITECTURES.iter().find(|(_, number)| number == machine);
         Ok(Build {
             path: path.to_owned(),
-            name: format!("agent-{:.16x}", Sha256::digest(&content)),
+            name: format!("coretap-agent-{:.16x}", Sha256::digest(&content)),
             bytes: content.len() as u64,
             architecture: known.map_or("another processor", |(name, _)| name),
         })

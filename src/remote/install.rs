@@ -9,6 +9,8 @@ use crate::error::{Error, Result};
 use crate::units::quantity;
 
 const VERSION: &str = concat!("coretap-agent ", env!("CARGO_PKG_VERSION"));
+/// Matches the name of every build, and nothing else that a folder of the user's may hold.
+const BUILDS: &str = "coretap-agent-????????????????";
 const ELSEWHERE: &str = "name another folder with --device-dir DIR";
 
 #[derive(Clone, Debug, Default)]
@@ -76,7 +78,7 @@ impl Survey {
         let owned = if must_be_ours { r#"[ -O "$d" ] &&"# } else { "" };
         let script = format!(
             r#"umask 077; echo; echo "=machine $(uname -m)"; echo "=user $(id -u)"; for d in {folders}; do
-               mkdir -p "$d" && {owned} [ -w "$d" ] && cd "$d" && echo "=folder $PWD" && for a in agent-*; do
+               mkdir -p "$d" && {owned} [ -w "$d" ] && cd "$d" && echo "=folder $PWD" && for a in {BUILDS}; do
                echo "=agent $a $("./$a" --version 2>/dev/null)"; done && exit; echo "=refused $d"; done"#
         );
         let output = device.attempt(&script.lines().map(str::trim).collect::<Vec<_>>().join(" "))?;
@@ -97,14 +99,15 @@ impl Survey {
         let (folder, path) = (&self.folder, format!("{}/{}", self.folder, build.name));
         if !self.agents.contains(&format!("{} {VERSION}", build.name)) {
             // It takes its name only when it is whole and known to run.
-            let draft = format!("{folder}/draft-{:08x}", fastrand::u32(..));
+            let draft = format!("{folder}/coretap-draft-{:08x}", fastrand::u32(..));
             let outcome = copy(&draft)
                 .map_err(|error| cannot_write(device, folder, &error.to_string()))
                 .and_then(|()| self.try_out(device, build, &draft));
             let (draft, name) = (quote(&draft), &build.name);
             let tidied = device.run(&match outcome {
+                // Another build stays while there is a run, whose host may need it to resume.
                 Ok(()) => format!(
-                    r#"cd {} && mv {draft} {name} && for a in agent-*; do [ "$a" = {name} ] || rm -f "$a"; done"#,
+                    "cd {} && set -- run-* && {{ [ -e $1 ] || rm -f {BUILDS}; }} && mv {draft} {name}",
                     quote(folder)
                 ),
                 Err(_) => format!("rm -f {draft}"),
@@ -115,7 +118,7 @@ impl Survey {
     }
 
     fn try_out(&self, device: &Device, build: &Build, draft: &str) -> Result<()> {
-        let output = device.attempt(&format!("chmod 755 {0} && {0} --version", quote(draft)))?;
+        let output = device.attempt(&format!("echo; chmod 755 {0} && {0} --version", quote(draft)))?;
         let (file, said) = (build.path.display(), complaint(&output));
         let stdout = String::from_utf8_lossy(&output.stdout);
         Err(Error::failed(match stdout.lines().last() {

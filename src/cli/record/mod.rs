@@ -45,6 +45,9 @@ pub struct Args {
 /// Records this machine.
 #[cfg(collector)]
 pub fn run(args: &Args, destination: Destination, interrupts: &Interrupts) -> Result<u8> {
+    if args.link.wanted() {
+        return super::link::record(args, interrupts);
+    }
     if args.keep.wanted() {
         return super::keep::record(args, destination, interrupts);
     }

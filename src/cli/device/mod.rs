@@ -1,13 +1,17 @@
 //! The flags that name a device, and the commands that run on one.
 
+mod record;
+
 use std::path::PathBuf;
 use std::process::Stdio;
 
-use super::interrupts::Interrupts;
+pub use record::record;
+
+use super::flags::parse_package;
+use super::link;
 use super::output::Destination;
-use super::record;
 use crate::error::{Context, Error, Result};
-use crate::remote::{self, Agent, Device, Placement};
+use crate::remote::{self, Agent, Device, Placement, quote};
 
 #[derive(clap::Args, Clone, Debug, Default)]
 #[command(next_help_heading = "Device", group = clap::ArgGroup::new("a_device").multiple(true))]
@@ -58,24 +62,34 @@ impl DeviceFlags {
         Agent::install(&self.device()?, &self.placement())
     }
 
+    /// With a package, the agent that can best count it, and why that one cannot use perf on it.
+    fn agent_for(&self, device: &Device, package: Option<&str>) -> Result<(Agent, Option<String>)> {
+        let agent = Agent::install(device, &self.placement())?;
+        match package {
+            Some(package) => remote::app::agent_for(agent, package, &self.placement()),
+            None => Ok((agent, None)),
+        }
+    }
+
+    /// The flags with which a later command finds what this one leaves on `device`.
+    fn naming(&self, device: &Device, package: Option<&str>) -> String {
+        let agent = self.agent.as_ref().map(|path| path.to_string_lossy());
+        let flags = [("agent", agent.as_deref()), ("device-dir", self.device_dir.as_deref()), ("app", package)];
+        let flags = flags.into_iter().filter_map(|(flag, value)| Some(format!(" --{flag} {}", quote(value?))));
+        device.flag() + &flags.collect::<String>()
+    }
+
     fn placement(&self) -> Placement {
         Placement { agent: self.agent.clone(), folder: self.device_dir.clone() }
     }
 }
 
-/// Records on the device that `device` names, or else on this machine. Gives the exit status.
-pub fn record(
-    args: &record::Args,
-    _device: &DeviceFlags,
-    destination: Destination,
-    interrupts: &Interrupts,
-) -> Result<u8> {
-    record::run(args, destination, interrupts)
-}
-
 /// Runs one of the agent's commands on the device, passing on its output and exit status.
 pub fn run_agent(device: &DeviceFlags, arguments: &[String]) -> Result<u8> {
-    let agent = device.agent()?;
+    pass_through(&device.agent()?, arguments)
+}
+
+fn pass_through(agent: &Agent, arguments: &[String]) -> Result<u8> {
     let status = agent.command(arguments).stdin(Stdio::null()).status().context("cannot run the agent")?;
     match status.code() {
         Some(code @ 0..255) => Ok(code as u8),
@@ -83,10 +97,45 @@ pub fn run_agent(device: &DeviceFlags, arguments: &[String]) -> Result<u8> {
     }
 }
 
-/// The host's further commands: `pull` and `stop`.
+/// Where to look for a recording.
+#[derive(clap::Args, Debug)]
+pub struct Kept<A: clap::Args> {
+    #[command(flatten)]
+    args: A,
+    /// The app that it counts, if it was made with --app
+    #[arg(long, value_name = "PKG", value_parser = parse_package, requires = "a_device")]
+    app: Option<String>,
+    #[command(flatten)]
+    device: DeviceFlags,
+}
+
+impl<A: clap::Args> Kept<A> {
+    fn agent(&self) -> Result<Agent> {
+        Ok(self.device.agent_for(&self.device.device()?, self.app.as_deref())?.0)
+    }
+}
+
+/// The host's further commands.
 #[derive(clap::Subcommand, Debug)]
-pub enum Command {}
+pub enum Command {
+    /// End a detached recording
+    #[command(after_help = link::STOP_EXAMPLES)]
+    Stop(Kept<link::StopArgs>),
+    /// Fetch a detached recording, or the rest of an interrupted one
+    #[command(after_help = link::PULL_EXAMPLES)]
+    Pull(Kept<link::PullArgs>),
+}
 
 pub fn run(command: &Command) -> Result<u8> {
-    match *command {}
+    match command {
+        Command::Stop(on) if on.device.names_a_device() => {
+            pass_through(&on.agent()?, &[&["stop".to_owned()], on.args.id.as_slice()].concat())
+        }
+        Command::Stop(on) => link::stop(&on.args),
+        Command::Pull(on) if on.device.names_a_device() => {
+            let store = link::store_at(Destination::named(on.args.output.as_deref()));
+            remote::pull(&on.agent()?, on.args.id.as_deref(), store)
+        }
+        Command::Pull(on) => link::pull(&on.args),
+    }
 }

@@ -1,0 +1,171 @@
+//! `record` on devices: turns its flags into a job for each.
+
+use std::io::{self, IsTerminal, Write};
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread;
+
+use super::DeviceFlags;
+use crate::cli::console;
+use crate::cli::flags::RecordFlags;
+use crate::cli::interrupts::{Interrupts, Wake};
+use crate::cli::output::Destination;
+use crate::cli::record::{self, Args};
+use crate::error::{Error, Result};
+use crate::link::{DEFAULT_LINGER, new_id};
+use crate::remote::app::{self, Launch};
+use crate::remote::{self, Agent, Device, Job, Library, quote};
+use crate::units::quantity;
+
+/// Records on the devices that `flags` name, or else on this machine. Gives the exit status.
+pub fn record(args: &Args, flags: &DeviceFlags, destination: Destination, interrupts: &Interrupts) -> Result<u8> {
+    if !flags.names_a_device() {
+        args.link.check_local(&args.flags)?;
+        return record::run(args, destination, interrupts);
+    }
+    let arguments = [args.flags.to_args()?, args.keep.to_args(), args.link.to_args()].concat();
+    let (mut jobs, mut libraries) = (Vec::new(), Vec::new());
+    let devices = flags.devices()?;
+    for (device, destination) in devices.iter().zip(destinations(&devices, destination)?) {
+        let (agent, refusal) = flags.agent_for(device, args.flags.app.as_deref())?;
+        refusal.iter().for_each(|reason| log::warn!("{reason}"));
+        let package = args.flags.app.as_deref().filter(|_| device.is_adb() && !args.link.detach && !args.dry_run);
+        match (package, &destination) {
+            (Some(package), Destination::File(path)) => libraries.push((device, package, with_suffix(path, "app"))),
+            // One stream can carry one recording, and where the agent is shut out the app's own is the better.
+            (Some(package), _) if refusal.is_some() && !args.flags.launch => {
+                if let Some(library) = Library::find(device, package) {
+                    log::warn!("so this is the recording of the app's own coretap library");
+                    let is_stopping = || interrupts.wait(Some(std::time::Duration::ZERO)) != Wake::Look;
+                    return library
+                        .record(&library_request(&args.flags)?, || destination.open(), &is_stopping)
+                        .map(|_| 0);
+                }
+            }
+            _ => {}
+        }
+        let label = if devices.len() > 1 { format!("[{device}] ") } else { String::new() };
+        jobs.push(Job { label, ..job(args, flags, arguments.clone(), agent, destination)? });
+    }
+    if interrupts.wait(Some(std::time::Duration::ZERO)) != Wake::Look {
+        return Err(Error::failed("interrupted before the recording began"));
+    }
+
+    let ids: Vec<String> = jobs.iter().map(|job| job.id.clone()).collect();
+    let shows_progress = !args.flags.quiet && args.flags.command.is_empty() && io::stderr().is_terminal();
+    let is_stopping = AtomicBool::new(false);
+    let outcomes = thread::scope(|scope| {
+        for (device, package, path) in libraries {
+            let is_stopping = || is_stopping.load(Ordering::Relaxed);
+            scope.spawn(move || {
+                record_library(&args.flags, device, package, path, &is_stopping)
+                    .unwrap_or_else(|error| log::warn!("{error}"))
+            });
+        }
+        let outcomes = remote::record(jobs, interrupts, shows_progress, &is_stopping);
+        is_stopping.store(true, Ordering::Relaxed);
+        outcomes
+    });
+    for ((device, id), _) in devices.iter().zip(ids).zip(&outcomes).filter(|(_, outcome)| matches!(outcome, Ok(0))) {
+        if args.link.detach {
+            let place = flags.naming(device, args.flags.app.as_deref());
+            log::info!(
+                "Recording {id} is detached.\n  End it:    coretap stop {place}\n  Fetch it:  coretap pull {place}"
+            );
+        }
+    }
+    match <[_; 1]>::try_from(outcomes) {
+        Ok([only]) => only,
+        Err(several) => Ok(several.into_iter().map(crate::cli::exit_status).max().unwrap_or(0)),
+    }
+}
+
+fn job(
+    args: &Args,
+    flags: &DeviceFlags,
+    mut arguments: Vec<String>,
+    agent: Agent,
+    destination: Destination,
+) -> Result<Job> {
+    let (id, output_name, package) = (new_id(), destination.name(), args.flags.app.as_deref());
+    arguments.extend((!args.link.detach).then(|| format!("--output={output_name}")));
+    arguments.extend(args.dry_run.then(|| "--dry-run".to_owned()));
+    arguments.extend((!args.flags.command.is_empty()).then(|| "--".to_owned()));
+    let command = args.flags.command.iter().map(|word| word.as_encoded_bytes().to_vec());
+    let output = match &destination {
+        Destination::File(path) => format!(" -o {}", quote(&path.to_string_lossy())),
+        _ => String::new(),
+    };
+    let stdout: Box<dyn Write + Send> =
+        if matches!(destination, Destination::Stdout) { Box::new(io::stderr()) } else { Box::new(io::stdout()) };
+    let launched = package.filter(|_| args.flags.launch && !args.dry_run);
+    Ok(Job {
+        arguments: arguments.into_iter().map(String::into_bytes).chain(command).collect(),
+        detach: args.link.detach,
+        linger: args.link.linger.unwrap_or(DEFAULT_LINGER),
+        destination: Some(destination),
+        output_name,
+        console: [Box::new(console::Shared(stdout)), Box::new(console::Shared(io::stderr()))],
+        label: String::new(),
+        launch: launched.map(|package| Launch::prepare(&agent.device, package)).transpose()?,
+        pull_command: format!("coretap pull {}{output} {id}", flags.naming(&agent.device, package)),
+        agent,
+        id,
+    })
+}
+
+fn destinations(devices: &[Device], destination: Destination) -> Result<Vec<Destination>> {
+    match (devices, destination) {
+        ([_], destination) => Ok(vec![destination]),
+        (_, Destination::File(path)) => {
+            let mut paths: Vec<PathBuf> = Vec::new();
+            for device in devices {
+                // A serial may hold a colon, which Windows allows in no file name.
+                let name = device.to_string().replace(|c: char| !c.is_alphanumeric() && !"._-@".contains(c), "_");
+                let taken = |path: &PathBuf| paths.contains(path);
+                let numbered = with_suffix(&path, &format!("{name}-{}", paths.len() + 1));
+                paths.push(Some(with_suffix(&path, &name)).filter(|path| !taken(path)).unwrap_or(numbered));
+            }
+            Ok(paths.into_iter().map(Destination::File).collect())
+        }
+        _ => Err(Error::usage("several devices make a trace each, so they need `record -o FILE`")),
+    }
+}
+
+/// `trace.ctap` as `trace.SUFFIX.ctap`.
+fn with_suffix(path: &Path, suffix: &str) -> PathBuf {
+    let mut name = path.file_stem().unwrap_or_default().to_owned();
+    name.push(format!(".{suffix}"));
+    if let Some(extension) = path.extension() {
+        name.push(".");
+        name.push(extension);
+    }
+    path.with_file_name(name)
+}
+
+/// If the app serves a recording of its own, with its sections, that goes beside the agent's.
+fn record_library(
+    flags: &RecordFlags,
+    device: &Device,
+    package: &str,
+    path: PathBuf,
+    is_stopping: &dyn Fn() -> bool,
+) -> Result<()> {
+    let Some(library) = Library::wait_for(device, package, is_stopping) else { return Ok(()) };
+    let name = path.display().to_string();
+    let bytes = library.record(&library_request(flags)?, || Destination::File(path).open(), is_stopping)?;
+    if !flags.quiet {
+        log::info!("Recorded {package}'s own sections to {name}: {}", quantity(bytes as f64, "bytes"));
+    }
+    Ok(())
+}
+
+fn library_request(flags: &RecordFlags) -> Result<Vec<String>> {
+    let selection = flags.selection()?;
+    let times = [("period_ns", flags.interval), ("duration_ns", flags.duration)];
+    Ok([format!("events={}", selection.to_list())]
+        .into_iter()
+        .chain(times.into_iter().filter_map(|(key, time)| Some(format!("{key}={}", time?.as_nanos()))))
+        .chain(selection.metrics.iter().map(|metric| format!("metric={}", metric.definition())))
+        .collect())
+}

@@ -1,0 +1,153 @@
+//! The link fails, and the data does not.
+
+use std::fs;
+use std::io::Read;
+use std::process::Stdio;
+
+use crate::board::{Board, signal, wait_until};
+use crate::support::{decode, succeed};
+use crate::{assert_fails, assert_whole};
+
+const FAST: [&str; 5] = ["record", "-e", "mem", "-i", "20ms"];
+
+/// The recorder's own words: `verify` shows gaps as facts, not as damage.
+fn has_dropped_rows(said: &str) -> bool {
+    said.contains("queue")
+}
+
+#[test]
+fn nothing_is_lost_or_doubled_when_the_cable_is_pulled_again_and_again() {
+    let Some(board) = Board::new() else { return };
+    let count = r#"i=0; until [ -e "$HOME/enough" ]; do echo $((i += 1)); sleep .02; done; echo end $i; exit 3"#;
+    let running = board.start(&[&FAST[..], &["-a", "--", "sh", "-c", count]].concat());
+    for pulls in 1..=3 {
+        // What is under way when a cable goes has left the device, and never arrives.
+        board.lose_bytes();
+        std::thread::sleep(std::time::Duration::from_millis(300));
+        board.pull_cable();
+        running.wait_to_say("was lost", pulls);
+        let received = board.trace_bytes();
+        wait_until("the spool", || board.spooled_bytes() > received);
+        if pulls == 3 {
+            fs::write(board.path("home/enough"), "").unwrap();
+        }
+        board.plug_in();
+        wait_until("more of the trace", || board.trace_bytes() > received);
+    }
+    let finished = running.finish();
+    assert!(finished.code == Some(3) && !has_dropped_rows(&finished.stderr), "{finished:?}");
+    let last: usize = finished.stdout.split_once("end ").unwrap().1.trim().parse().unwrap();
+    assert_eq!(
+        finished.stdout,
+        (1..=last).map(|line| format!("{line}\n")).collect::<String>() + &format!("end {last}\n")
+    );
+    assert_whole(board.path("trace.ctap"));
+    board.assert_clean();
+}
+
+#[test]
+fn an_agent_whose_host_never_returns_stops_and_pull_completes_the_trace() {
+    let Some(board) = Board::new() else { return };
+    let running = board.start(&[&FAST[..], &["--linger", "500ms"]].concat());
+    board.pull_cable();
+    assert_fails(running.finish(), 1, "this completes the trace: coretap pull --ssh board ");
+    wait_until("the agent to stop", || board.agents().is_empty());
+    let received = fs::read(board.path("trace.ctap")).unwrap();
+
+    board.plug_in();
+    assert!(board.succeed(&["pull"]).stderr.contains("Added"));
+    assert!(fs::read(board.path("trace.ctap")).unwrap().starts_with(&received));
+    assert_whole(board.path("trace.ctap"));
+    board.assert_clean();
+}
+
+#[test]
+fn a_host_that_returns_too_late_still_gets_all_there_is() {
+    let Some(board) = Board::new() else { return };
+    let running = board.start(&[&FAST[..], &["--linger", "300ms"]].concat());
+    signal("STOP", running.child.id());
+    board.pull_cable();
+    wait_until("the agent to stop", || board.agents().is_empty());
+    board.plug_in();
+    signal("CONT", running.child.id());
+    assert_fails(running.finish(), 1, "the host was away for 300ms, so the recording stopped");
+    assert_whole(board.path("trace.ctap"));
+    board.assert_clean();
+}
+
+#[test]
+fn ctrl_c_without_a_link_leaves_the_recording_to_stop_and_pull() {
+    let Some(board) = Board::new() else { return };
+    let running = board.start(&FAST);
+    board.pull_cable();
+    running.wait_to_say("was lost", 1);
+    running.press_ctrl_c();
+    assert_fails(running.finish(), 1, "coretap pull");
+    board.plug_in();
+    board.succeed(&["stop"]);
+    board.succeed(&["pull"]);
+    assert_whole(board.path("trace.ctap"));
+    board.assert_clean();
+}
+
+#[test]
+fn a_killed_host_ends_the_recording_and_the_next_run_clears_what_is_left() {
+    let Some(board) = Board::new() else { return };
+    let mut running = board.start(&[&FAST[..], &["--linger", "1h"]].concat());
+    running.child.kill().unwrap();
+    wait_until("the agent to stop", || board.agents().is_empty());
+    assert_eq!(board.runs().len(), 1);
+    assert!(board.succeed(&["record", "-e", "mem", "-d", "10ms"]).stderr.contains("which was not pulled"));
+    board.assert_clean();
+}
+
+#[test]
+fn a_killed_agent_is_reported_and_what_came_decodes() {
+    let Some(board) = Board::new() else { return };
+    let running = board.start(&FAST);
+    signal("KILL", fs::read_to_string(board.runs()[0].join("pid")).unwrap());
+    assert_fails(running.finish(), 1, "the agent was killed");
+    wait_until("the relay to end", || board.agents().is_empty());
+    succeed(&board.folder, &["decode", "trace.ctap"]);
+    board.assert_clean();
+}
+
+#[test]
+fn a_reader_that_leaves_ends_the_recording() {
+    let Some(board) = Board::new() else { return };
+    let mut command = board.coretap(&[&FAST[..], &["-o", "-"]].concat());
+    let mut child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    child.stdout.take().unwrap().read_exact(&mut [0]).unwrap();
+    assert_fails(child.wait_with_output().unwrap().into(), 1, "cannot write stdout");
+    board.assert_clean();
+}
+
+#[test]
+fn a_full_disk_on_the_host_leaves_the_rest_on_the_device() {
+    let Some(board) = Board::new() else { return };
+    assert_fails(board.run(&[&FAST[..], &["-o", "/dev/full"]].concat()), 1, "The device keeps the rest");
+    wait_until("the agent to stop", || board.agents().is_empty());
+    board.succeed(&["pull"]);
+    assert_whole(board.path("trace.ctap"));
+}
+
+#[test]
+fn a_full_spool_keeps_its_bound_and_the_trace_its_end() {
+    const SPOOL_BYTES: u64 = 1024;
+    let Some(board) = Board::new() else { return };
+    // Each run of a command opens with a header, which holds its long argument.
+    let (script, padding) = (r#"echo >>"$HOME/runs"; sleep .01"#, "x".repeat(15_000));
+    let flags = ["record", "-e", "faults", "--spool", "1K", "-r", "60", "--", "sh", "-c"];
+    let script = format!(r#"until [ -e "$HOME/go" ]; do sleep .01; done; {script}"#);
+    let running = board.start(&[&flags[..], &[&script, &padding]].concat());
+    board.pull_cable();
+    running.wait_to_say("was lost", 1);
+    fs::write(board.path("home/go"), "").unwrap();
+    wait_until("all runs", || board.path("home/runs").metadata().is_ok_and(|runs| runs.len() == 60));
+    assert_eq!(board.spooled_bytes(), SPOOL_BYTES);
+    board.plug_in();
+    assert_eq!(running.finish().code, Some(0));
+    assert!(board.trace_bytes() > 60 * 15_000);
+    assert_whole(board.path("trace.ctap"));
+    assert!(decode(board.path("trace.ctap")).len() >= 60);
+}

@@ -126,7 +126,9 @@ fn an_agents_trace_gives_an_apps_sections_estimated_counts() {
 
 #[test]
 fn joined_traces_chart_both_and_hold_a_shared_gauge_once() {
-    let saved = app(&[], Vec::new()).gauge("freq", Some(7), &[1_000_000_000; 20]).saved();
+    let mut app = app(&[], Vec::new());
+    app.gauge("freq", Some(7), &[1_000_000_000; 21]).end_ns = at(20) as i64;
+    let saved = app.saved();
     let mut agent = Scene::command();
     let mut ticks = [&[100, 100][..]; 20];
     ticks[1] = &[100, 300];

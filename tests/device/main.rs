@@ -6,6 +6,7 @@
 //! ```
 #![cfg(target_os = "linux")]
 
+mod boot;
 mod cost;
 mod counts;
 mod machine;

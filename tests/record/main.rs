@@ -2,10 +2,12 @@
 #![cfg(target_os = "linux")]
 
 mod bad_input;
+mod boot;
 mod cost;
 mod counting;
 mod dumps;
 mod faults;
+mod ring;
 #[path = "../support/mod.rs"]
 mod support;
 mod workload;

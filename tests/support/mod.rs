@@ -1,6 +1,7 @@
 //! What the tests of the programs share.
 #![allow(dead_code, reason = "each test program uses a part")]
 
+pub mod recipe;
 pub mod synthetic;
 
 use std::path::{Path, PathBuf};

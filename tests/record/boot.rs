@@ -61,7 +61,9 @@ fn sources_join_as_they_appear_and_boot_completion_ends_it() {
     write(&root, "proc/stat", "cpu  1 2 3 4 5 6 7\ncpu0 100 0 50 900 0 0 0\n");
     write(&root, "sys/devices/system/cpu/present", "0\n");
     write(&root, "sys/devices/system/cpu/cpu0/cpufreq/scaling_cur_freq", "1200000\n");
-    ["CPU_BUSY_TIME", "SYSFS_CORE_0_CLK_FREQ_HZ"].map(|event| wait_for_row(&root, "data/boot.ctap", event));
+    for event in ["CPU_BUSY_TIME", "SYSFS_CORE_0_CLK_FREQ_HZ"] {
+        wait_for_row(&root, "data/boot.ctap", event);
+    }
     write(&root, "dev/coretap/boot-completed", "");
     running.succeed();
 
@@ -86,7 +88,9 @@ fn nothing_is_written_where_fstab_is_yet_to_mount_and_the_failure_reaches_the_ke
         "etc/fstab",
         "# mine\r\n/dev/sda2\t/my\\040data/  ext4 defaults 0 2\r\n/dev/sdb1 /usb vfat ro,noauto\r\n",
     );
-    ["my data", "usb"].map(|point| fs::create_dir(root.path().join(point)).unwrap());
+    for point in ["my data", "usb"] {
+        fs::create_dir(root.path().join(point)).unwrap();
+    }
     std::os::unix::fs::symlink("my data", root.path().join("link")).unwrap();
     let running = start(&root, "-e 0x30 -o link/boot.ctap");
     running.signal(Signal::TERM);
@@ -125,7 +129,9 @@ fn a_flight_recorder_started_at_boot_outlives_the_boot() {
     running.signal(Signal::USR1);
     wait_for_row(&root, "data/ring-2.ctap", "boot completed");
     running.stop();
-    ["data/ring.ctap", "data/ring-1.ctap", "data/ring-2.ctap"].map(|trace| succeed(&root, &["verify", trace]));
+    for trace in ["data/ring.ctap", "data/ring-1.ctap", "data/ring-2.ctap"] {
+        succeed(&root, &["verify", trace]);
+    }
 }
 
 #[test]

@@ -47,7 +47,12 @@ fn peek(folder: &TempDir) -> Vec<Row> {
 }
 
 fn wait_for_available(folder: &TempDir, mib: i64) {
-    wait_until("the value to be recorded", || peek(folder).last().is_some_and(|row| row.value == Some(mib << 20)));
+    wait_until("the value to be recorded", || {
+        peek(folder)
+            .iter()
+            .rfind(|row| row.unit == "bytes" && row.value.is_some())
+            .is_some_and(|row| row.value == Some(mib << 20))
+    });
 }
 
 /// The rows of a piece, once it is there. It must be a sound trace by itself.
@@ -133,7 +138,7 @@ fn a_condition_saves_the_time_around_it_each_time_it_becomes_true() {
         let crossed_ns = rows.iter().find(|row| row.value == Some(mib << 20)).unwrap().time_ns;
         assert_eq!(marks(&rows).last(), Some(&(condition, crossed_ns)));
         assert_eq!((rows[0].event.as_str(), rows[0].value), (AVAILABLE, Some(900 << 20)));
-        assert!(rows.last().unwrap().time_ns >= crossed_ns + SECOND / 4);
+        assert!(rows.iter().any(|row| row.time_ns >= crossed_ns + SECOND / 4));
     }
     assert!(running.stop().contains("the most pieces allowed, 2"));
     assert_eq!(

@@ -8,7 +8,7 @@ use std::process::Command;
 use rustix::process::Signal;
 use tempfile::{TempDir, tempdir};
 
-use crate::support::{Row, coretap, decode, have_program, parse_rows, run, succeed, total};
+use crate::support::{AGENT, Row, coretap, decode, have_program, parse_rows, run, succeed, total};
 use crate::{Running, size, wait_until};
 
 /// As a whole, since the recorder may look at any moment.
@@ -150,7 +150,14 @@ fn arming_lasts_one_boot_and_disarm_leaves_each_init_as_it_was() {
         }
         let (before, flag) = (tree(root.path()), format!("--root={}", root.path().display()));
         let boot = |words: &str| -> crate::support::Finished {
-            coretap(&here, &["boot"]).args(words.split(' ')).arg(&flag).output().unwrap().into()
+            Command::new(AGENT)
+                .current_dir(&here)
+                .arg("boot")
+                .args(words.split(' '))
+                .arg(&flag)
+                .output()
+                .unwrap()
+                .into()
         };
         assert!(boot("pull").stderr.contains("no boot has been traced"));
         assert!(boot("arm -e nonsense").code == Some(2) && tree(root.path()) == before);

@@ -39,7 +39,7 @@ pub fn record(args: &Args, destination: Destination, interrupts: &Interrupts) ->
     let recorder = flags.ring.map(|_| FlightRecorder::new(settings.clone())).transpose()?;
     recorder.clone().map(save_on_signal).transpose().context("cannot watch for signals")?;
     let mut kept =
-        Kept { destination: Some(destination), settings, recorder, boot: flags.boot.then(Arc::default), root };
+        Kept { destination: Some(destination), settings, recorder, boot: flags.boot.then(Progress::begin), root };
     record::record(args, &mut kept, interrupts)
 }
 

@@ -20,7 +20,7 @@ pub use since_boot::kernel_file;
 use super::{Now, Prepared, Source, Usage};
 use crate::catalog::{DEFAULT_EVENTS, Selection};
 use crate::error::{Context as _, Result};
-use crate::kernel::clock::SECOND;
+use crate::kernel::clock::{SECOND, boottime_ns};
 use crate::plan::{Context, Wanted};
 use crate::request::Request;
 use crate::trace::journal::Journal;
@@ -28,22 +28,26 @@ use crate::trace::proto::{self, end::Reason, mark::Kind};
 
 const DEFAULT_BOOT_EVENTS: &str = "freq,ftrace,mem,sw,busy,ipc";
 const COMPLETED: &str = "boot completed";
-/// A boot is taken to be over by this time since power-on, whatever its init says.
+/// A boot is taken to be over after this long, whatever its init says.
 const LONGEST_BOOT_NS: u64 = 600 * SECOND;
 /// How often the machine is looked at while it boots, and afterwards.
 const LOOK: Duration = Duration::from_millis(50);
 const LOOK_AFTER_BOOT: Duration = Duration::from_secs(2);
 
 /// How far a boot recording has come, for its threads and its sink.
-#[derive(Default)]
 pub struct Progress {
+    began_ns: u64,
     completed: AtomicBool,
     ended: AtomicBool,
 }
 
 impl Progress {
+    pub fn begin() -> Arc<Progress> {
+        Arc::new(Progress { began_ns: boottime_ns(), completed: false.into(), ended: false.into() })
+    }
+
     pub fn is_booting(&self) -> bool {
-        !self.completed.load(Ordering::Relaxed) && crate::kernel::clock::boottime_ns() < LONGEST_BOOT_NS
+        !self.completed.load(Ordering::Relaxed) && boottime_ns() < self.began_ns + LONGEST_BOOT_NS
     }
 
     pub fn has_ended(&self) -> bool {

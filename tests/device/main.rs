@@ -8,6 +8,7 @@
 
 mod boot;
 mod cost;
+pub mod app;
 mod counts;
 mod machine;
 mod metrics;

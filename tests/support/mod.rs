@@ -2,6 +2,7 @@
 #![allow(dead_code, reason = "each test program uses a part")]
 
 pub mod recipe;
+pub mod app_trace;
 pub mod synthetic;
 
 use std::path::{Path, PathBuf};

@@ -48,7 +48,7 @@ build_device_library() {
     make_sysroot "$CROSS_DIR/sysroot/$target" "${@:3}"
     linker=rust-lld flags=("${LINKER_OPTIONS[@]/#/-Clink-arg=}" -L "$CROSS_DIR/sysroot/$target")
   fi
-  CROSS_LINKER=$linker CROSS_PREBUILT_STD=1 cross_cargo "$target" rustc "${LIBRARY_OPTIONS[@]}" -- "${flags[@]}"
+  CROSS_LINKER=$linker cross_cargo "$target" rustc "${LIBRARY_OPTIONS[@]}" -- "${flags[@]}"
   publish "$CROSS_DIR/$target/device/libcoretap.so" "$DIST/jni/$abi/libcoretap.so"
 }
 

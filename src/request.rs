@@ -90,6 +90,12 @@ impl Request {
         }
     }
 
+    /// Without the programs there is only one. Saying so leaves the code for the others out of an app's library.
+    #[inline(always)]
+    pub(crate) fn scope(&self) -> &Scope {
+        if cfg!(any(feature = "agent", test)) { &self.scope } else { &Scope::OwnProcess }
+    }
+
     pub(crate) fn check(&self) -> Result<()> {
         crate::units::check_period(self.period).map(drop).map_err(Error::usage)
     }

@@ -116,8 +116,7 @@ impl Service {
             if let Err(error) = self.serve(&host) {
                 log::warn!("{error}");
             }
-            // This also frees a writer that a stalled host has left waiting.
-            let _ = host.shutdown(Shutdown::Both);
+            hang_up(&host);
         }
     }
 
@@ -176,6 +175,15 @@ impl Service {
 
 fn refuse(mut host: &UnixStream, error: &Error) {
     let _ = host.write_all(format!("error {}\n", crate::units::printable(&error.to_string())).as_bytes());
+    hang_up(host);
+}
+
+/// Also frees a writer that a stalled host has left waiting.
+fn hang_up(mut host: &UnixStream) {
+    // Closed with input unread, the connection would be reset where it should end.
+    if host.shutdown(Shutdown::Both).is_ok() {
+        let _ = host.read_to_end(&mut Vec::new());
+    }
 }
 
 fn parse_request(text: &str, token: &str) -> std::result::Result<Request, String> {

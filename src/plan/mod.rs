@@ -45,12 +45,12 @@ impl Context {
     }
 
     pub fn is_system_wide(&self) -> bool {
-        self.request.scope == Scope::System
+        matches!(self.request.scope(), Scope::System)
     }
 
     /// Where to try an event so that the kernel judges it as it will the real one.
     fn trial_place(&self, cpu: Option<u32>) -> Place {
-        match self.request.scope {
+        match *self.request.scope() {
             Scope::System => match cpu.or(self.machine.online.first().copied()) {
                 // The kernel says what an offline CPU could count only for a task.
                 Some(cpu) if self.machine.online.contains(&cpu) => Place { task: None, cpu: Some(cpu) },

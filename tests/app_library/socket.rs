@@ -119,7 +119,7 @@ fn another_uid_a_wrong_token_and_a_bad_request_are_refused() {
     let refused = |uid, request: &str, words: &str| {
         let (answer, stream) = app.ask(uid, request);
         assert!(answer.starts_with("error ") && answer.contains(words), "{answer}");
-        assert!(stream.bytes().all(|byte| byte.is_err()), "something followed the refusal");
+        assert_eq!(std::io::read_to_string(stream).unwrap(), "");
     };
     refused(APP_UID + 1, &app.request(""), "not uid 10124");
     refused(APP_UID, &app.request(""), "not uid 10123");

@@ -6,9 +6,9 @@
 //! ```
 #![cfg(target_os = "linux")]
 
+pub mod app;
 mod boot;
 mod cost;
-pub mod app;
 mod counts;
 mod machine;
 mod metrics;

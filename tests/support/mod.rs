@@ -1,8 +1,8 @@
 //! What the tests of the programs share.
 #![allow(dead_code, reason = "each test program uses a part")]
 
-pub mod recipe;
 pub mod app_trace;
+pub mod recipe;
 pub mod synthetic;
 
 use std::path::{Path, PathBuf};

@@ -61,7 +61,7 @@ impl TaskCounters {
     }
 
     fn is_app(&self) -> bool {
-        matches!(self.context.request.scope, Scope::App(_))
+        matches!(self.context.request.scope(), Scope::App(_))
     }
 
     fn threads_of(&self, target: &Target) -> Vec<Thread> {

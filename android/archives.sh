@@ -47,10 +47,10 @@ build_aar() {
 
 # Sets android_jar, resources and dexer, and puts aapt2, zipalign and apksigner on PATH: the SDK's, or else Debian's.
 find_apk_tools() {
-  local tools platform
-  tools=$(newest_in_sdk build-tools) platform=$(newest_in_sdk platforms)
-  if [[ -n $tools && -n $platform ]]; then
-    PATH=$tools:$PATH android_jar=$platform/android.jar resources=$platform/android.jar
+  local build_tools platform
+  build_tools=$(newest_in_sdk build-tools) platform=$(newest_in_sdk platforms)
+  if [[ -n $build_tools && -n $platform ]]; then
+    PATH=$build_tools:$PATH android_jar=$platform/android.jar resources=$platform/android.jar
     dexer=(d8 --release --min-api "$MIN_SDK" --lib "$android_jar" --output "$1")
   elif have apt-get; then
     locked fetch_debian_apk_tools

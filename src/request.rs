@@ -22,6 +22,14 @@ pub(crate) enum Scope {
     OwnProcess,
 }
 
+impl Scope {
+    /// Without the programs there is only one scope. Saying so leaves the others' code out of an app's library.
+    #[inline(always)]
+    pub fn as_built(&self) -> &Scope {
+        if cfg!(any(feature = "agent", test)) { self } else { &Scope::OwnProcess }
+    }
+}
+
 /// What to record, and how often.
 #[derive(Clone, Debug)]
 pub struct Request {
@@ -88,12 +96,6 @@ impl Request {
             counted_earlier: Vec::new(),
             host_clock: None,
         }
-    }
-
-    /// Without the programs there is only one. Saying so leaves the code for the others out of an app's library.
-    #[inline(always)]
-    pub(crate) fn scope(&self) -> &Scope {
-        if cfg!(any(feature = "agent", test)) { &self.scope } else { &Scope::OwnProcess }
     }
 
     pub(crate) fn check(&self) -> Result<()> {

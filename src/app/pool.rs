@@ -100,17 +100,20 @@ impl Writer {
             return false;
         }
         let Some(chunk) = &self.chunk else { return false };
-        let mut slots = chunk.words[self.length..self.length + needed].iter();
-        let mut put = |word: u64| slots.next().map(|slot| slot.store(word, Ordering::Relaxed));
-        put(kind as u64 | (fields.len() as u64) << 16 | (name.len() as u64) << 32);
-        for &field in fields {
-            put(field);
+        // Plain loops, since the library is built for size and would call a function for each step of an adapter.
+        let (words, name_at) = (&chunk.words[self.length..self.length + needed], 1 + fields.len());
+        words[0].store(kind as u64 | (fields.len() as u64) << 16 | (name.len() as u64) << 32, Ordering::Relaxed);
+        for index in 0..fields.len() {
+            words[1 + index].store(fields[index], Ordering::Relaxed);
         }
         let (whole, rest) = name.as_chunks();
-        for &bytes in whole {
-            put(u64::from_le_bytes(bytes));
+        for index in 0..whole.len() {
+            words[name_at + index].store(u64::from_le_bytes(whole[index]), Ordering::Relaxed);
         }
-        put(rest.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte)));
+        if !rest.is_empty() {
+            let last = rest.iter().rfold(0, |word, &byte| word << 8 | u64::from(byte));
+            words[needed - 1].store(last, Ordering::Relaxed);
+        }
         self.length += needed;
         chunk.state.store(self.length, Ordering::Release);
         true

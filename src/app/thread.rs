@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
 use super::losses::Loss;
-use super::meter::{Edge, Meter};
+use super::meter::{Count, Edge, Meter};
 use super::pool::{Author, Kind, Writer};
 use super::session::{self, Session, is_running, lock};
 use crate::kernel::clock::boottime_ns;
@@ -120,7 +120,6 @@ pub struct Part {
     given_up: u64,
     end: Vec<u64>,
     fields: Vec<u64>,
-    coverages: Vec<u64>,
 }
 
 fn current_cpu() -> i32 {
@@ -148,20 +147,8 @@ impl Part {
         let name = rustix::thread::name().map(|name| name.to_string_lossy().into_owned()).unwrap_or_default();
         let author = Author { key, tid: rustix::thread::gettid().as_raw_nonzero().get() as u32, name };
         let writer = Writer::new(session.pool.clone(), author);
-        let (frames, end, fields, coverages) = Default::default();
-        Some(Part {
-            session,
-            key,
-            writer,
-            meter: None,
-            frames,
-            depth: 0,
-            serial: 0,
-            given_up: 0,
-            end,
-            fields,
-            coverages,
-        })
+        let (frames, end, fields) = Default::default();
+        Some(Part { session, key, writer, meter: None, frames, depth: 0, serial: 0, given_up: 0, end, fields })
     }
 
     /// `fields` open with the time.
@@ -182,7 +169,7 @@ impl Part {
         }
         let meter = self.meter.get_or_insert_with(|| Meter::open(&self.session.plan));
         if self.depth == self.frames.len() {
-            self.end = meter.blank_reading();
+            (self.end, self.fields) = (meter.blank_reading(), vec![0; SECTION_FIELDS + 3 * meter.counters()]);
             self.frames.resize_with(self.depth + READY_FRAMES, || Frame::new(meter));
         }
         let frame = &mut self.frames[self.depth];
@@ -220,7 +207,8 @@ impl Part {
             self.given_up += 1;
         }
         self.depth = depth;
-        let length_ns = self.measure(end_ns, end_cpu);
+        let length_ns = end_ns - self.frames[depth].start_ns;
+        let used = self.measure(length_ns, end_cpu);
         if let Some(parent) = self.frames[..depth].last_mut() {
             parent.add_inner(length_ns, &self.fields[SECTION_FIELDS..]);
         }
@@ -228,37 +216,33 @@ impl Part {
             frame.is_named = frame.is_named || self.writer.write(Kind::Name, &[depth], &frame.name);
             frame.is_named
         });
-        if !(is_named && self.writer.write(Kind::Section, &self.fields, &[])) {
+        if !(is_named && self.writer.write(Kind::Section, &self.fields[..used], &[])) {
             self.session.losses.count(Loss::NoRoom, end_ns - length_ns);
         }
         true
     }
 
-    /// Fills `fields` for the section that has just left the stack, and gives its length.
-    fn measure(&mut self, end_ns: u64, end_cpu: i32) -> u64 {
-        let Part { fields, coverages, .. } = self;
-        let frame = &self.frames[self.depth];
-        let length_ns = end_ns - frame.start_ns;
+    /// Fills `fields` for the section that has just left the stack, and gives how many of them say anything.
+    fn measure(&mut self, length_ns: u64, end_cpu: i32) -> usize {
+        let (frame, origins) = (&self.frames[self.depth], &self.session.plan.origins[..]);
         let (first_cpu, last_cpu) = (frame.start_cpu as u64, end_cpu as u64);
         let head: [u64; SECTION_FIELDS] =
             [self.depth as u64, frame.start_ns, length_ns, frame.inner_ns, first_cpu, last_cpu, frame.frequency_hz];
-        fields.clear();
-        fields.extend_from_slice(&head);
-        coverages.clear();
-        let mut is_exact = true;
-        for count in self.session.plan.counts(&frame.start, &self.end) {
-            let (count, coverage) = count.map_or((-1, 1.0), |count| (count.value, count.coverage));
-            fields.push(count as u64);
-            coverages.push(coverage.to_bits().into());
-            is_exact &= coverage == 1.0;
+        let [counts, inner_counts, coverages] = [0, 1, 2].map(|row| SECTION_FIELDS + row * origins.len());
+        let (fields, mut is_exact) = (&mut self.fields[..], true);
+        fields[..counts].copy_from_slice(&head);
+        for index in 0..origins.len() {
+            let count = origins[index].count(&frame.start, &self.end).unwrap_or(Count { value: -1, coverage: 1.0 });
+            fields[counts + index] = count.value as u64;
+            fields[inner_counts + index] = frame.inner_counts[index];
+            fields[coverages + index] = count.coverage.to_bits().into();
+            is_exact &= count.coverage == 1.0;
         }
-        if frame.inner_ns > 0 || !is_exact {
-            fields.extend_from_slice(&frame.inner_counts);
+        match (is_exact, frame.inner_ns) {
+            (true, 0) => inner_counts,
+            (true, _) => coverages,
+            _ => fields.len(),
         }
-        if !is_exact {
-            fields.extend_from_slice(coverages);
-        }
-        length_ns
     }
 
     fn depth_of(&self, id: u64) -> Option<usize> {

@@ -141,7 +141,7 @@ pub(super) fn check(kernel: &dyn Kernel, request: &Request) -> Result<()> {
             .on_cpu(cpu, &mut || ())
             .map_err(|_| Error::usage(format!("--pin {cpu}: this process may run on no such CPU")))?;
     }
-    if let Scope::Process(pid) = *request.scope() {
+    if let Scope::Process(pid) = *request.scope.as_built() {
         if !processes::exists(pid) {
             return Err(Error::usage(format!("there is no process {pid}")));
         }

@@ -28,6 +28,23 @@ struct Segment {
     bytes: u64,
 }
 
+/// The fields of a `Record` and its `Header` that a ring needs. Decoding them all would add 50 KB to an app.
+#[derive(Message)]
+struct Opening {
+    #[prost(fixed32, tag = 2)]
+    recording: u32,
+    #[prost(uint64, tag = 3)]
+    sequence: u64,
+    #[prost(message, optional, tag = 4)]
+    header: Option<Resumption>,
+}
+
+#[derive(Message)]
+struct Resumption {
+    #[prost(uint64, tag = 6)]
+    resume_ns: u64,
+}
+
 pub struct Ring {
     recorder: FlightRecorder,
     store: Box<dyn Store>,
@@ -66,10 +83,10 @@ impl Ring {
     /// Pieces end where a segment does. The header that opens the next one says when that is, and how to number `End`.
     fn open_segment(&mut self, records: &[u8]) -> io::Result<()> {
         let first = match frame::examine(records) {
-            Frame::Whole { message, length } => proto::Record::decode(&records[message..length]).ok(),
+            Frame::Whole { message, length } => Opening::decode(&records[message..length]).ok(),
             _ => None,
         };
-        let Some(proto::Record { recording, sequence, body: Some(Body::Header(header)), .. }) = first else {
+        let Some(Opening { recording, sequence, header: Some(header) }) = first else {
             return Err(io::Error::other("a segment of the ring does not open with a header"));
         };
         let mut end = Vec::new();

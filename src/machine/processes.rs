@@ -142,11 +142,11 @@ impl Targets {
             self.newest_pid = newest_pid;
             self.generation += 1;
             // An app must not pay for a walk over /proc, and seldom has children.
-            if !matches!(self.scope, Scope::OwnProcess | Scope::System) {
+            if !matches!(self.scope.as_built(), Scope::OwnProcess | Scope::System) {
                 self.scan_processes();
             }
         }
-        if let Scope::App(package) = &self.scope {
+        if let Scope::App(package) = self.scope.as_built() {
             self.find_app(&package.clone());
         }
     }

@@ -44,13 +44,14 @@ impl Context {
         self.targets.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    #[inline(always)]
     pub fn is_system_wide(&self) -> bool {
-        matches!(self.request.scope(), Scope::System)
+        matches!(self.request.scope.as_built(), Scope::System)
     }
 
     /// Where to try an event so that the kernel judges it as it will the real one.
     fn trial_place(&self, cpu: Option<u32>) -> Place {
-        match *self.request.scope() {
+        match *self.request.scope.as_built() {
             Scope::System => match cpu.or(self.machine.online.first().copied()) {
                 // The kernel says what an offline CPU could count only for a task.
                 Some(cpu) if self.machine.online.contains(&cpu) => Place { task: None, cpu: Some(cpu) },

@@ -11,7 +11,7 @@ pub struct Count {
 
 /// An event on one PMU, or on one CPU. All but the multiplier are places in a reading.
 #[derive(Clone, Copy)]
-pub(super) struct Share {
+pub struct Share {
     pub dial: usize,
     pub count: usize,
     pub multiplier: u64,
@@ -20,8 +20,13 @@ pub(super) struct Share {
     pub due: usize,
 }
 
-pub(super) enum Origin {
+pub enum Origin {
     Usage(usize),
+    /// One group that never waits has all of it. This is the usual case, and much quicker than a sum.
+    Whole {
+        dial: usize,
+        count: usize,
+    },
     /// `is_partial`: some CPUs lack the event.
     Perf {
         shares: Vec<Share>,
@@ -30,25 +35,42 @@ pub(super) enum Origin {
 }
 
 impl Origin {
-    #[inline]
-    pub fn count(&self, start: &[u64], end: &[u64]) -> Option<Count> {
-        match *self {
-            Origin::Usage(word) if start[word] == UNREAD || end[word] == UNREAD => None,
-            Origin::Usage(word) => Some(Count { value: end[word].checked_sub(start[word])? as i64, coverage: 1.0 }),
-            Origin::Perf { ref shares, is_partial } => sum(shares, is_partial, start, end),
+    pub fn of_perf(shares: Vec<Share>, is_partial: bool) -> Origin {
+        match shares[..] {
+            [Share { dial, count, multiplier: 1, due, .. }] if !is_partial && due == dial + RUNNING_NS => {
+                Origin::Whole { dial, count }
+            }
+            _ => Origin::Perf { shares, is_partial },
         }
     }
+
+    /// What was counted between two readings. `None`: not counted.
+    #[inline(always)]
+    pub fn count(&self, start: &[u64], end: &[u64]) -> Option<Count> {
+        let word = match *self {
+            Origin::Usage(word) if start[word] != UNREAD && end[word] != UNREAD => word,
+            Origin::Whole { dial, count } if held(dial, start, end) => count,
+            Origin::Perf { ref shares, is_partial } => return sum(shares, is_partial, start, end),
+            _ => return None,
+        };
+        Some(Count { value: end[word].saturating_sub(start[word]) as i64, coverage: 1.0 })
+    }
+}
+
+/// Whether a dial could be read at both edges, and whenever it was read in between.
+#[inline(always)]
+fn held(dial: usize, start: &[u64], end: &[u64]) -> bool {
+    start[dial + FAILURES] != UNREAD && start[dial + FAILURES] == end[dial + FAILURES]
 }
 
 /// Each share is scaled by the time that the thread spent where it counts, so that a move between clusters is no gap.
 fn sum(shares: &[Share], is_partial: bool, start: &[u64], end: &[u64]) -> Option<Count> {
     let added = |word: usize| end[word].saturating_sub(start[word]);
-    let held = |dial: usize| start[dial + FAILURES] != UNREAD && start[dial + FAILURES] == end[dial + FAILURES];
     let (mut value, mut all_running_ns, mut all_due_ns, mut anywhere_ns) = (0u64, 0, 0, u64::MAX);
     for share in shares {
         let (count, running_ns) = (added(share.count).saturating_mul(share.multiplier), added(share.dial + RUNNING_NS));
         let due_ns = added(share.due).max(running_ns);
-        if !held(share.dial) || !held(share.timer) || (running_ns == 0 && due_ns > 0) {
+        if !held(share.dial, start, end) || !held(share.timer, start, end) || (running_ns == 0 && due_ns > 0) {
             return None;
         }
         let scaled =

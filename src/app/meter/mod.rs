@@ -9,6 +9,7 @@ use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
+pub use count::Count;
 pub use plan::Plan;
 
 use self::plan::{Dial, Purpose};

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 
-use super::count::{Count, Origin, Share};
+use super::count::{Origin, Share};
 use super::{
     CONTEXT_SWITCHES, CPU_NS, DIAL_WORDS, ENABLED_NS, FAULTS, MAJOR_FAULTS, MINOR_FAULTS, RUNNING_NS, USAGE_WORDS,
 };
@@ -37,7 +37,7 @@ pub(super) struct Dial {
 pub struct Plan {
     pub counters: Vec<proto::SectionCounter>,
     /// One a counter.
-    origins: Vec<Origin>,
+    pub origins: Vec<Origin>,
     pub(super) kernel: Arc<dyn Kernel>,
     pub(super) dials: Vec<Dial>,
     pub(super) words: usize,
@@ -106,7 +106,7 @@ impl Plan {
                 }
                 None => {
                     let is_partial = findings.refusals.iter().any(|refusal| refusal.events.contains(&one.position));
-                    (Origin::Perf { shares, is_partial }, Source::Perf)
+                    (Origin::of_perf(shares, is_partial), Source::Perf)
                 }
             };
             plan.origins.push(origin);
@@ -152,10 +152,5 @@ impl Plan {
         };
         self.dials.push(Dial { purpose, members, cpu, at });
         at
-    }
-
-    /// What each counter counted between two readings. `None`: not counted.
-    pub fn counts(&self, start: &[u64], end: &[u64]) -> impl Iterator<Item = Option<Count>> {
-        self.origins.iter().map(|origin| origin.count(start, end))
     }
 }

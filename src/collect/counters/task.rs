@@ -60,8 +60,9 @@ impl TaskCounters {
         !self.context.request.per_thread || !self.lanes[0].domain.scheduled
     }
 
+    #[inline(always)]
     fn is_app(&self) -> bool {
-        matches!(self.context.request.scope(), Scope::App(_))
+        matches!(self.context.request.scope.as_built(), Scope::App(_))
     }
 
     fn threads_of(&self, target: &Target) -> Vec<Thread> {

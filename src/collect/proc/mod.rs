@@ -28,7 +28,7 @@ pub fn counters(
     let busy = wanted.iter().find(|one| one.event.probe == Probe::BusyTime);
     let (of_system, of_target) =
         if context.is_system_wide() { (fallbacks, Vec::new()) } else { (Vec::new(), fallbacks) };
-    let of_target = match context.request.scope() {
+    let of_target = match context.request.scope.as_built() {
         _ if of_target.is_empty() => None,
         Scope::OwnProcess => Some(own::plan(of_target, findings)),
         _ => target::plan(context, of_target, findings),

@@ -17,7 +17,7 @@ pub struct TargetWatch {
 
 impl TargetWatch {
     pub fn plan(context: &Context) -> Option<Box<dyn Source>> {
-        let Scope::Process(pid) = *context.request.scope() else { return None };
+        let Scope::Process(pid) = *context.request.scope.as_built() else { return None };
         let stat = KeptFile::open(&context.targets().process_file(pid, "stat")).ok();
         Some(Box::new(TargetWatch { pid, stat, has_ended: false }))
     }

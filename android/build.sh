@@ -10,6 +10,8 @@ usage: android/build.sh                         everything
        android/build.sh jni [ABI...]            libcoretap.so for arm64-v8a, armeabi-v7a and x86_64
        android/build.sh host                    libcoretap.so, coretap.jar and coretap.h for this machine
        android/build.sh app                     jni and host, then the AAR, its POM and the sample APK
+       android/build.sh release [HOST_TOOL]     everything, then an archive of it with the host tool, which is
+                                                built unless one is given
        android/build.sh cargo TARGET ARGS...    cargo for any Rust target, as in: cargo aarch64-apple-darwin check
 TEXT
   exit 2
@@ -27,6 +29,8 @@ source "$ROOT/android/agent.sh"
 source "$ROOT/android/library.sh"
 # shellcheck source=android/archives.sh
 source "$ROOT/android/archives.sh"
+# shellcheck source=android/release.sh
+source "$ROOT/android/release.sh"
 
 # publish FILE DESTINATION: by renaming, so that a test or a push under way never sees half a file.
 publish() {
@@ -57,6 +61,7 @@ case ${1:-all} in
   jni) build_device_libraries "${@:2}" ;;
   host) build_host ;;
   app) build_app ;;
+  release) build_release "${@:2}" ;;
   agent) build_agents "${@:2}" ;;
   cargo)
     (($# >= 3)) || usage

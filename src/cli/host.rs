@@ -2,12 +2,12 @@
 
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 
 use super::device::{self, DeviceFlags};
 use super::interrupts::Interrupts;
 use super::output::Destination;
-use super::{boot, compare, console, decode, doctor, list, live, record, repair, report, stat, verify};
+use super::{boot, compare, console, decode, doctor, list, live, manual, record, repair, report, stat, verify};
 use crate::error::Result;
 
 const EXAMPLES: &str = "Examples:
@@ -62,6 +62,12 @@ enum Command {
     Boot(Box<boot::HostArgs>),
     #[command(flatten)]
     Device(device::Command),
+    /// Print a shell's completion script
+    #[command(after_help = manual::COMPLETIONS_EXAMPLES)]
+    Completions(manual::CompletionsArgs),
+    /// Write the manual pages
+    #[command(after_help = manual::PAGES_EXAMPLES)]
+    ManPages(manual::PagesArgs),
 }
 
 pub fn main() -> ExitCode {
@@ -92,5 +98,7 @@ fn run(command: &Command) -> Result<u8> {
         Command::Repair(args) => repair::run(args),
         Command::Boot(args) => boot::run_from_host(args),
         Command::Device(command) => device::run(command),
+        Command::Completions(args) => manual::completions(args, Command::command()),
+        Command::ManPages(args) => manual::pages(args, Command::command()),
     }
 }

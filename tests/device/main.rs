@@ -12,6 +12,7 @@ mod cost;
 mod counts;
 mod machine;
 mod metrics;
+mod recipes;
 pub mod recorded;
 pub mod rig;
 #[path = "../support/mod.rs"]

@@ -148,7 +148,7 @@ impl Facts {
     }
 
     pub fn is_system_wide(&self) -> bool {
-        self.request.scope.as_built() == Scope::System
+        self.request.scope() == Scope::System
     }
 
     pub fn is_same_machine(&self, other: &proto::Machine) -> bool {

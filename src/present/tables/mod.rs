@@ -42,7 +42,7 @@ pub fn subject(facts: &Facts) -> String {
         shlex::try_join(request.command.iter().map(String::as_str)).unwrap_or_else(|_| request.command.join(" "));
     let cut =
         command.char_indices().nth(LONGEST).map_or_else(|| command.clone(), |(at, _)| format!("{}…", &command[..at]));
-    match request.scope.as_built() {
+    match request.scope() {
         Scope::System if request.boot => "The boot".to_owned(),
         Scope::System if command.is_empty() => "The whole system".to_owned(),
         Scope::System => format!("The whole system during `{cut}`"),

@@ -36,7 +36,7 @@ pub struct Survey {
 
 impl Survey {
     pub fn is_from_an_app(&self) -> bool {
-        self.request().is_some_and(|request| request.scope.as_built() == Scope::OwnProcess)
+        self.request().is_some_and(|request| request.scope() == Scope::OwnProcess)
     }
 
     fn request(&self) -> Option<&proto::Request> {

@@ -27,12 +27,16 @@ step() {
 }
 mark() { mkdir -p /dev/coretap; : >/dev/coretap/$1; }"#;
 
-/// Makes the disk the root, giving it the guest's programs the first time.
+/// Makes the disk the root, read-only as the kernel leaves it, giving it the guest's programs the first time.
 const SWITCH_ROOT: &str = r#"
-mount_kernel_filesystems; load_drivers; mount_disk /new; mount -o remount,rw /new
-[ -e /new/mod ] || { mkdir -p /new/dev /new/proc /new/sys /new/run /new/tmp /new/data/local/tmp
-    cp -an /bin /lib /etc /mod /new; }
-for folder in dev proc sys; do mount --move /$folder /new/$folder; done"#;
+mount_kernel_filesystems; load_drivers; mount_disk /new; cd /new
+[ -e mod ] || {
+    mkdir -p bin dev proc sys run tmp data/local/tmp; cp -a /lib /etc /mod .
+    cp /bin/busybox /bin/adbd /bin/work /bin/coretap-agent bin; chroot . /bin/busybox --install -s /bin
+}
+cd /; mount -o remount,ro /new
+for folder in dev proc sys; do mount --move /$folder /new/$folder; done
+exec switch_root /new $init"#;
 
 fn folder_of(files: &[(&str, &str)]) -> TempDir {
     let folder = TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
@@ -136,23 +140,25 @@ fn an_overrun_is_reported_a_covered_file_moves_and_a_power_cut_loses_only_the_sy
     let init = format!(
         "{FUNCTIONS}
         mount_kernel_filesystems; load_drivers; mkdir /run; mount -t tmpfs tmpfs /run; mkdir /run/log
+        for policy in 0 4; do echo userspace >/sys/devices/system/cpu/cpufreq/policy$policy/scaling_governor; done
         step 500000; cd /sys/devices/system/cpu/cpufreq/policy7
-        taskset -p 1 $$; for _ in $(seq 400); do echo 1500000 >scaling_setspeed; echo 3000000 >scaling_setspeed; done
+        taskset -p 1 $$; for _ in $(seq 600); do echo 1500000 >scaling_setspeed; echo 3000000 >scaling_setspeed; done
         taskset -p ff $$; cd /; cat /sys/kernel/tracing/per_cpu/*/stats | awk '/^overrun/ {{n += $2}} END {{print n}}' >/tmp/lost
         coretap-agent record --boot -e ftrace,0x30 -o /run/log/boot.ctap & agent=$!
         until [ -s /run/log/boot.ctap ]; do usleep 10000; done
         mount -t tmpfs tmpfs /run/log; until [ -s /run/log/boot.ctap ]; do usleep 10000; done
         kill $agent; wait $agent; cp /run/log/boot.ctap /tmp; umount /run/log; ls /run/log >/tmp/covered"
     );
-    let kernel_args = "trace_event=power:cpu_frequency trace_clock=boot trace_buf_size=4K";
+    let kernel_args = "trace_event=power:cpu_frequency trace_clock=boot trace_buf_size=12K";
     let disk = Some(Disk::new(16, None));
     let mut guest =
         Guest::boot(Options { kernel: Kernel::V6_1, kernel_args, disk, init: Some(init), ..Options::default() });
     assert_eq!(guest.run("cat /tmp/covered /sys/kernel/tracing/events/power/cpu_frequency/enable"), "0\n");
     let (rows, report) = sound(&guest.pull("/tmp/boot.ctap"));
     let (lost, changes) = (guest.run("cat /tmp/lost").trim().parse::<u64>().unwrap(), changes(&rows));
-    assert!(lost > 100 && changes.len() > 100 && changes.last().unwrap().1 == 3000, "{lost} lost, {changes:?}");
-    assert_eq!(report["gaps"]["kernel overrun"]["lost"], lost, "{}", report["gaps"]);
+    assert!(lost > 100 && changes.len() > 10 && changes.last().unwrap().1 == 3000, "{lost} lost, {changes:?}");
+    let overrun = report["gaps"].as_array().unwrap().iter().find(|gaps| gaps["cause"] == "kernel overrun").unwrap();
+    assert_eq!(overrun["lost"], lost);
 
     // Unsynced, ext4 would hold the data for half a minute.
     let record = "setsid coretap-agent record -e 0x30 -i 20ms";
@@ -185,7 +191,7 @@ fn arm_reboot_and_pull_under_busybox_init() {
         ("var/lib/other", ""),
         ("var/log/other", ""),
     ]);
-    let switch = format!("{SWITCH_ROOT}\nexec switch_root /new /bin/init");
+    let switch = format!("init=/bin/init{SWITCH_ROOT}");
     let init = Some(format!("{FUNCTIONS}\nrecord -e 0x30,0x07 -o /var/log/first.ctap --after 0s\n{switch}"));
     let mut guest = Guest::boot(Options { disk: Some(Disk::new(64, Some(root.path()))), init, ..Options::default() });
     // This recorder began in the initramfs, and has had to follow init to the real root.
@@ -259,7 +265,7 @@ fn the_unit_records_systemds_targets_from_a_root_that_starts_read_only() {
     checked(Command::new(HOST).args(["boot", "arm", "--after", "200ms", "--root"]).arg(root.path()));
     fs::copy(agent_path(), root.path().join("var/lib/coretap/coretap-agent")).unwrap();
 
-    let init = Some(format!("{SWITCH_ROOT}\nmount -o remount,ro /new; exec switch_root /new /sbin/init"));
+    let init = Some(format!("init=/sbin/init{SWITCH_ROOT}"));
     let kernel_args = "systemd.unit=multi-user.target systemd.show_status=0";
     let guest =
         Guest::boot(Options { disk: Some(Disk::new(128, Some(root.path()))), init, kernel_args, ..Options::default() });

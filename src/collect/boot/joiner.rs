@@ -144,14 +144,12 @@ impl Change {
         if *header != before {
             journal.begin_segment_from(0);
         }
-        let same_source = |a: &Wanted, b: &Wanted| {
-            let source = |one: &Wanted| (Family::of(&one.event), self.findings.granted[&one.position]);
-            source(a) == source(b)
-        };
-        for events in self.joined.chunk_by(same_source) {
-            let more = if events.len() > 1 { format!(" and {} more", events.len() - 1) } else { String::new() };
-            let source = self.findings.granted[&events[0].position];
-            journal.mark(Kind::SourceJoined, source, now.ns, &format!("{}{more}", events[0].event.name()));
+        let mut left = self.joined;
+        while let Some(first) = left.first().cloned() {
+            let kind = |one: &Wanted| (Family::of(&one.event), self.findings.granted[&one.position]);
+            let others = left.extract_if(.., |one| kind(one) == kind(&first)).count() - 1;
+            let more = if others > 0 { format!(" and {others} more") } else { String::new() };
+            journal.mark(Kind::SourceJoined, kind(&first).1, now.ns, &format!("{}{more}", first.event.name()));
         }
         self.sources
     }

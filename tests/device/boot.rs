@@ -224,7 +224,10 @@ fn arm_reboot_and_pull_under_busybox_init() {
     wait_until("catch to wait", || said(&guest).contains("restart the device now"));
     guest.reboot();
     let trace = guest.scratch().join("boot.ctap");
-    wait_until("catch to record", || run(guest.scratch(), &["decode", "boot.ctap"]).stdout.contains(",zygote,"));
+    wait_until("catch to record", || {
+        assert!(catch.try_wait().unwrap().is_none(), "{}", said(&guest));
+        run(guest.scratch(), &["decode", "boot.ctap"]).stdout.contains(",zygote,")
+    });
     guest.run("echo 1 >/dev/done");
     wait_until("catch to end", || catch.try_wait().unwrap().is_some());
     assert!(catch.wait().unwrap().success(), "{}", said(&guest));
@@ -262,7 +265,7 @@ fn the_unit_records_systemds_targets_from_a_root_that_starts_read_only() {
         mkdir -p sbin; ln -s /lib/systemd/systemd sbin/init"#;
     checked(Command::new("sh").current_dir(&root).args(["-ec", assemble, systemd.trim()]));
     // Armed as an image, which saves a boot. The image's agent is the one for its processor.
-    checked(Command::new(HOST).args(["boot", "arm", "--after", "200ms", "--root"]).arg(root.path()));
+    checked(Command::new(HOST).args(["boot", "arm", "-e", "mem,busy", "--after", "200ms", "--root"]).arg(root.path()));
     fs::copy(agent_path(), root.path().join("var/lib/coretap/coretap-agent")).unwrap();
 
     let init = Some(format!("init=/sbin/init{SWITCH_ROOT}"));

@@ -67,10 +67,10 @@ impl Dashboard<'_> {
             (_, _, 1..) => format!(" no room for {hidden} more"),
             _ => format!(" last {}", humantime::format_duration(Duration::from_nanos(*width_ns))),
         };
-        let state = format!("{state} | {:.1} s | q quits ", span.end as f64 / 1e9);
+        let state = format!(" |{state} | {:.1} s | q quits ", span.end as f64 / 1e9);
         let [left, right] =
             Layout::horizontal([Constraint::Fill(1), Constraint::Length(state.len() as u16)]).areas(area);
-        let subject = printable(&format!(" {} on {}", tables::subject(facts), tables::device(facts)));
+        let subject = printable(&format!(" {}: {}", tables::device(facts), tables::subject(facts)));
         frame.render_widget(Line::from(subject).bold().reversed(), left);
         frame.render_widget(Line::from(state).reversed(), right);
     }
@@ -95,7 +95,7 @@ impl Dashboard<'_> {
             let name = line.name.strip_prefix("CPU ").map_or_else(|| line.name.clone(), |cpus| format!("{cpus}:"));
             let text = Span::from(printable(&format!("  {}", format!("{name} {value}").trim_start())));
             let lowered = line.is_limit && now.zip(chart.ceiling).is_some_and(|(cap, most)| cap < most);
-            spans.push(text.fg(colour(line.is_limit, position)));
+            spans.push(text.fg(colour(chart, position)));
             spans.extend(lowered.then(|| [" ".into(), "LOW".red().bold().reversed()]).into_iter().flatten());
         }
         spans.into()
@@ -120,7 +120,7 @@ impl Dashboard<'_> {
                         // The canvas drops a line that leaves it.
                         let [(x1, y1), (x2, y2)] =
                             [pair[0], pair[1]].map(|(x, y)| (x.clamp(start, end), y.clamp(bottom, top)));
-                        context.draw(&canvas::Line { x1, y1, x2, y2, color: colour(line.is_limit, position) });
+                        context.draw(&canvas::Line { x1, y1, x2, y2, color: colour(chart, position) });
                     }
                 }
             }
@@ -133,8 +133,13 @@ impl Dashboard<'_> {
     }
 }
 
-fn colour(is_limit: bool, position: usize) -> Color {
-    if is_limit { Color::Red } else { COLOURS[position] }
+/// A cap is red once it has been lowered.
+fn colour(chart: &Chart, position: usize) -> Color {
+    match &chart.lines[position] {
+        line if !line.is_limit => COLOURS[position],
+        cap if chart.ceiling.is_some_and(|most| cap.low() >= most) => Color::Gray,
+        _ => Color::LightRed,
+    }
 }
 
 /// What was asked for and cannot be had on any CPU.

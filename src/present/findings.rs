@@ -114,11 +114,9 @@ fn losses(summary: &Summary) -> Vec<Cell> {
     }
     let mut warn = |text: String| findings.push(Cell::new(text, Tone::Yellow));
     if let Some(status) = facts.failures.first() {
-        warn(format!(
-            "The command failed, with status {status}, in {} of {}.",
-            facts.failures.len(),
-            plural(facts.recordings.into(), "run")
-        ));
+        let runs =
+            (facts.recordings > 1).then(|| format!(", in {} of {} runs", facts.failures.len(), facts.recordings));
+        warn(format!("The command failed, with status {status}{}.", runs.unwrap_or_default()));
     }
     if facts.machines_differ {
         warn("This file joins recordings of different machines, and sums them.".to_owned());

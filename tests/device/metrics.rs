@@ -5,8 +5,8 @@ use std::fs;
 use serde_json::{Value, json};
 
 use crate::recorded::{MISSES, record, script};
-use crate::rig::{Guest, Options};
-use crate::support::{run, succeed};
+use crate::rig::{Guest, Options, agent_path, checked};
+use crate::support::{HOST, run, succeed};
 
 /// Arm's numbers for cache misses and references, instructions, branch misses, and stalls of the two ends.
 const OFFER: &str = "for cpu in 0 4 7; do for event in 3 4 8 16 35 36; do
@@ -22,6 +22,7 @@ fn metrics_of_injected_counts_are_exact() {
     ratios_hold_for_each_cluster_and_for_the_sum(&guest);
     instructions_give_ipc_stalls_and_misses_per_thousand(&guest);
     passes_and_repeats_keep_a_users_metric(&guest);
+    stat_gives_the_same_over_adb(&guest);
     a_throttled_regression_fails_a_gate_with_a_warning(&guest);
 }
 
@@ -60,6 +61,15 @@ fn passes_and_repeats_keep_a_users_metric(guest: &Guest) {
     assert_eq!(report["metrics"], json!({ "cache_miss_pct": 37.0, "stalls": 42.0 }));
     assert_eq!([&report["runs"], &report["totals"][MISSES]], [2, 3700]);
     assert!(report["coverage"].is_null(), "{report}");
+}
+
+fn stat_gives_the_same_over_adb(guest: &Guest) {
+    let mut stat = guest.host_command(HOST);
+    stat.args(["stat", "--adb", "--agent"]).arg(agent_path());
+    stat.args(["-e", "cache_miss_pct", "--by", "cpu", "-x,", "-o", "-", "--", "work"]).args(CACHE.split(' '));
+    let printed = checked(&mut stat);
+    let line = printed.lines().find(|line| line.starts_with("CPU5,600,,cache-misses,"));
+    assert!(line.is_some_and(|line| line.ends_with(",100.00,20.000,of all cache refs")), "{printed}");
 }
 
 fn a_throttled_regression_fails_a_gate_with_a_warning(guest: &Guest) {

@@ -150,3 +150,38 @@ impl Sink for Held {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc;
+
+    use super::*;
+    use crate::collect::Plain;
+
+    #[test]
+    fn the_hold_is_bounded_and_gives_up_all_of_it_once_the_folder_is_there() {
+        const CHUNK: usize = MOST_HELD_BYTES / 4;
+        let root = tempfile::tempdir().unwrap();
+        let path = root.path().join("late/trace");
+        let to = path.clone();
+        let mut held = Held::new(Target {
+            path: path.clone(),
+            root: Root::new(root.path()),
+            open: Box::new(move || Ok(Box::new(Plain(File::create(&to)?)))),
+            segment_bytes: None,
+            progress: Progress::begin(),
+            is_urgent: Arc::default(),
+        });
+        let (wrote, written) = mpsc::channel();
+        let writer = std::thread::spawn(move || {
+            (0..6).for_each(|number| wrote.send(held.write(&vec![number; CHUNK])).unwrap());
+            held.close()
+        });
+        written.iter().take(4).for_each(Result::unwrap);
+        assert!(written.recv_timeout(3 * RETRY).is_err(), "a fifth was held");
+        std::fs::create_dir(root.path().join("late")).unwrap();
+        writer.join().unwrap().unwrap();
+        let firsts: Vec<u8> = std::fs::read(path).unwrap().into_iter().step_by(CHUNK).collect();
+        assert_eq!(firsts, [0, 1, 2, 3, 4, 5]);
+    }
+}

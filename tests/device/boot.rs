@@ -226,7 +226,7 @@ fn arm_reboot_and_pull_under_busybox_init() {
     let trace = guest.scratch().join("boot.ctap");
     wait_until("catch to record", || {
         assert!(catch.try_wait().unwrap().is_none(), "{}", said(&guest));
-        run(guest.scratch(), &["decode", "boot.ctap"]).stdout.contains(",zygote,")
+        guest.sh("find /data/local/tmp -name '*.ctap' | xargs grep -q zygote").status.success()
     });
     guest.run("echo 1 >/dev/done");
     wait_until("catch to end", || catch.try_wait().unwrap().is_some());

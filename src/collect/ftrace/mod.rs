@@ -88,7 +88,9 @@ pub fn plan(context: &Context, wanted: &[Wanted], findings: &mut Findings) -> Op
             .note("no ftrace instance can be made, so the shared buffer is used, and its settings put back afterwards");
     }
     Some(Box::new(Ftrace {
-        history: (context.request.boot && buffer.is_some()).then(|| early::take(context, findings)).flatten(),
+        history: (context.request.boot && buffer.as_ref().is_some_and(|buffer| !buffer.is_shared()))
+            .then(|| early::take(context, findings))
+            .flatten(),
         context: context.clone(),
         page: vec![0; layout.page_bytes],
         layout,

@@ -130,7 +130,8 @@ pub struct Facts {
     pub machines_differ: bool,
     pub refused: Vec<Refused>,
     pub notes: Vec<String>,
-    pub gaps: BTreeMap<Cause, Gaps>,
+    /// By cause, and for an app's annotations, which are dropped for a few unlike reasons, by that too.
+    pub gaps: BTreeMap<(Cause, String), Gaps>,
     pub marks: Vec<Mark>,
     pub cost: Option<Cost>,
     /// The statuses of commands that failed.
@@ -140,6 +141,8 @@ pub struct Facts {
     /// The user's own, those of the query first.
     pub metrics: Vec<Metric>,
     latest_status: Option<proto::Status>,
+    /// How many of `refused` are of earlier recordings.
+    refused_earlier: usize,
 }
 
 impl Facts {
@@ -169,6 +172,7 @@ impl Facts {
         self.recordings = self.recordings.saturating_add(1);
         self.gaps.values_mut().for_each(|gaps| gaps.recent.clear());
         self.repeated |= header.run.is_some();
+        self.refused_earlier = self.refused.len();
         self.take_remarks(header);
     }
 
@@ -202,7 +206,10 @@ impl Facts {
 
     /// `span` is the gap's own, in times since the start.
     pub fn gap(&mut self, gap: &proto::Gap, span: Range<u64>) {
-        let gaps = self.gaps.entry(gap.cause()).or_default();
+        const MOST_KINDS: usize = 32;
+        let has_reason = gap.cause() == Cause::AnnotationsDropped && self.gaps.len() < MOST_KINDS;
+        let reason = if has_reason { gap.detail.clone() } else { String::new() };
+        let gaps = self.gaps.entry((gap.cause(), reason)).or_default();
         gaps.add(span);
         gaps.lost = gaps.lost.saturating_add(gap.lost);
         gaps.totals_short |= !gap.totals_kept;
@@ -229,6 +236,7 @@ impl Facts {
         if let Some(machine) = header.machine.as_ref().filter(|_| self.recordings == 1) {
             self.machine.clone_from(machine);
         }
+        self.refused.truncate(self.refused_earlier);
         self.take_remarks(header);
         self.failures.extend(end.and_then(|end| end.exit_status).filter(|&status| status != 0));
         if let Some(status) = self.latest_status.take() {

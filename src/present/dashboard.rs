@@ -78,7 +78,7 @@ impl Dashboard<'_> {
     fn footer(&self) -> Vec<Line<'static>> {
         let facts = self.recent.facts;
         let gaps: Vec<String> =
-            facts.gaps.iter().map(|(cause, gaps)| format!("{} {}", gaps.count, cause.name())).collect();
+            facts.gaps.iter().map(|((cause, _), gaps)| format!("{} {}", gaps.count, cause.name())).collect();
         let gaps = if gaps.is_empty() { "No gaps".dim() } else { format!("Gaps: {}", gaps.join(", ")).red() };
         let lacking = lacking(facts).map(|names| printable(&format!(" | Not available: {names}")).dim());
         let message = self.message.map(|message| Line::from(printable(message)).yellow());

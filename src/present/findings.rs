@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::grid::{Cell, Tone};
 use super::numbers::{self, amount, list, percent, plural, time};
 use crate::analysis::binner::MOST_APP_COUNTERS;
-use crate::analysis::facts::{Cost, Facts, Refused};
+use crate::analysis::facts::{Cost, Facts, Mark, Refused};
 use crate::analysis::figures::Derived;
 use crate::analysis::groups::By;
 use crate::analysis::summary::Summary;
@@ -101,7 +101,7 @@ fn losses(summary: &Summary) -> Vec<Cell> {
             Tone::Red,
         ));
     }
-    for (&cause, gaps) in &facts.gaps {
+    for ((cause, _), gaps) in &facts.gaps {
         let mut text = format!("{} ({})", plural(gaps.count, "gap"), cause.name());
         text.extend((gaps.length_ns > 0).then(|| format!(", {} in all", time(gaps.length_ns as f64))));
         text.extend((gaps.lost > 0).then(|| format!(", {} missed", grouped(gaps.lost.into()))));
@@ -176,13 +176,15 @@ pub fn circumstances(facts: &Facts) -> Vec<String> {
         let place = if cpus.is_empty() { String::new() } else { format!(" on {}", numbers::cpus(&cpu_list(cpus))) };
         format!("{}: {verdict}{place}: {reason}", list(names))
     });
-    let marks = facts.marks.iter().filter_map(|mark| {
-        let what = match mark.kind {
+    let together = |a: &Mark, b: &Mark| a.kind == b.kind && a.time_ns / 1_000_000 == b.time_ns / 1_000_000;
+    let marks = facts.marks.chunk_by(together).filter_map(|marks| {
+        let what = match marks[0].kind {
             mark::Kind::SourceJoined => "Joined",
             mark::Kind::Trigger => "Triggered",
             mark::Kind::App | mark::Kind::BootPhase => return None,
         };
-        Some(format!("{what} at {} s: {}", numbers::seconds(mark.time_ns), mark.name))
+        let names = list(marks.iter().map(|mark| mark.name.clone()).collect());
+        Some(format!("{what} at {} s: {names}", numbers::seconds(marks[0].time_ns)))
     });
     refusals.chain(facts.notes.iter().cloned()).chain(marks).collect()
 }

@@ -28,8 +28,11 @@ pub fn summary(summary: &Summary) -> String {
         .iter()
         .map(|it| json!({ "event": it.event.text, "status": it.verdict.name(), "reason": it.reason, "cpus": it.cpus }));
     report["refused"] = refused.collect();
-    let gaps = facts.gaps.iter().map(|(cause, it)| {
-        json!({ "cause": cause.name(), "count": it.count, "length_ns": it.length_ns, "lost": it.lost, "totals_kept": !it.totals_short })
+    let gaps = facts.gaps.iter().map(|((cause, _), it)| {
+        json!({
+            "cause": cause.name(), "detail": it.detail, "count": it.count, "length_ns": it.length_ns,
+            "lost": it.lost, "totals_kept": !it.totals_short,
+        })
     });
     report["gaps"] = gaps.collect();
     report["damaged"] = (facts.problems > 0).into();

@@ -65,6 +65,36 @@ fn one_stall_that_every_source_reports_is_one_gap() {
 }
 
 #[test]
+fn each_reason_for_dropped_annotations_has_its_own_count() {
+    let mut scene = Scene::system();
+    for (lost, detail) in [(2, "a name was null"), (1, "a section was ended twice")] {
+        let (cause, start_ns, end_ns) = (Cause::AnnotationsDropped.into(), at(0), Some(at(1)));
+        scene.records.push(Body::Gap(proto::Gap {
+            cause,
+            start_ns,
+            end_ns,
+            lost,
+            detail: detail.into(),
+            ..Default::default()
+        }));
+    }
+    for words in ["2 missed: a name was null", "1 missed: a section was ended twice"] {
+        assert_says(&scene.saved().text(&[]), words);
+    }
+}
+
+#[test]
+fn the_last_header_says_what_was_refused() {
+    let mut scene = Scene::system();
+    let events = vec![scene.event("available")];
+    scene.header.refusals.push(proto::Refusal { events, reason: "no /proc yet".into(), ..Default::default() });
+    let mut later = scene.header.clone();
+    later.refusals[0].reason = "no such field".into();
+    scene.records.push(Body::Header(later.into()));
+    assert_eq!(scene.saved().json(&[])["refused"][0]["reason"], "no such field");
+}
+
+#[test]
 fn a_total_past_the_precision_of_a_float_is_exact() {
     let count = (1 << 60) + 1;
     assert_eq!(Scene::system().counts(On::Cpu(0), &[("r1", count)]).saved().json(&[])["totals"]["r1"], count);

@@ -12,6 +12,7 @@ use super::recorder::{FlightRecorder, Save};
 use super::store::{Folder, Memory, Store};
 use super::synced::{SyncedFile, sync_folder_of};
 use crate::collect::Sink;
+use crate::kernel::clock::boottime_ns;
 use crate::trace::frame::{self, Frame, Framer};
 use crate::trace::proto::{self, end::Reason, record::Body};
 use crate::units::quantity;
@@ -53,6 +54,7 @@ pub struct Ring {
     /// What a ring in memory is written to.
     writer: Box<dyn Write + Send>,
     header_is_next: bool,
+    has_dropped: bool,
     has_overflowed: bool,
 }
 
@@ -76,6 +78,7 @@ impl Ring {
             path,
             writer,
             header_is_next: true,
+            has_dropped: false,
             has_overflowed: false,
         })
     }
@@ -155,6 +158,7 @@ impl Sink for Ring {
         while total > limit && self.segments.len() > 1 {
             total -= self.segments.pop_front().map_or(0, |oldest| oldest.bytes);
             self.store.remove_oldest()?;
+            self.has_dropped = true;
         }
         if total > limit && !std::mem::replace(&mut self.has_overflowed, true) {
             let needed = quantity(total as f64, "bytes");
@@ -174,6 +178,12 @@ impl Sink for Ring {
 
     fn close(&mut self) -> io::Result<()> {
         self.save_due(u64::MAX, &[])?;
+        if let Some(oldest) = self.segments.front().filter(|_| self.has_dropped) {
+            log::info!(
+                "The ring kept the last {}",
+                quantity(boottime_ns().saturating_sub(oldest.start_ns) as f64, "ns")
+            );
+        }
         self.store.close(&mut self.writer)
     }
 }

@@ -207,6 +207,7 @@ fn arm_reboot_and_pull_under_busybox_init() {
     let refused = guest.sh("work as 2000 coretap-agent boot arm");
     assert!(String::from_utf8_lossy(&refused.stderr).contains("needs root"), "{refused:?}");
     checked(&mut host(&guest, &blocks[0]));
+    assert_eq!(guest.run("find /etc /var -path '*coretap*' -perm /022"), "");
     guest.reboot();
     checked(&mut host(&guest, "coretap boot pull --adb -o once.ctap"));
     let (rows, report) = sound(&guest.scratch().join("once.ctap"));

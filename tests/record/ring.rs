@@ -113,6 +113,7 @@ fn a_ring_in_memory_writes_only_its_end_and_counts_stay_right_in_what_is_left() 
     assert_eq!(size(folder.path().join("trace.ctap")), 0);
     fs::write(folder.path().join("end"), "").unwrap();
     let said = running.succeed();
+    assert!(said.contains("The ring kept the last"), "{said}");
 
     assert!(size(folder.path().join("trace.ctap")) <= 16 * 1024 || said.contains("too small"), "{said}");
     let clock: Vec<Row> = piece(&folder, "trace.ctap").into_iter().filter(|row| row.unit == "ns").collect();

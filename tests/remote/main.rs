@@ -2,6 +2,7 @@
 #![cfg(target_os = "linux")]
 
 mod board;
+mod boot;
 mod faults;
 #[path = "../support/mod.rs"]
 mod support;

@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::io::{self, Write};
-use std::os::unix::fs::{OpenOptionsExt, symlink};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, symlink};
 use std::path::Path;
 
 use crate::error::{Context, Error, Result};
@@ -125,7 +125,7 @@ impl Hook {
         write_whole(&root.path(self.path), [shebang, OURS, rest].concat().as_bytes(), self.mode)?;
         let link = root.path(WANTED_BY);
         if self.path == SYSTEMD.path && !link.is_symlink() {
-            fs::create_dir_all(folder_of(&link))?;
+            create_folder_of(&link)?;
             symlink("../coretap-boot.service", &link)?;
             sync_folder_of(&link);
         }
@@ -144,11 +144,16 @@ impl Hook {
     }
 }
 
+/// adbd has no umask, and root runs what is in here.
+fn create_folder_of(path: &Path) -> io::Result<()> {
+    fs::DirBuilder::new().recursive(true).mode(0o755).create(folder_of(path))
+}
+
 /// Init never sees half of it, even after a power cut.
 pub fn write_whole(path: &Path, bytes: &[u8], mode: u32) -> io::Result<()> {
     let draft = with_suffix(path, ".part");
     let write = || {
-        fs::create_dir_all(folder_of(path))?;
+        create_folder_of(path)?;
         let mut file = fs::File::options().write(true).create(true).truncate(true).mode(mode).open(&draft)?;
         file.write_all(bytes).and_then(|()| file.sync_all())?;
         fs::rename(&draft, path).map(|()| sync_folder_of(path))

@@ -2,7 +2,7 @@
 
 use super::source::{Now, Outage, Source, column, open_gap};
 use crate::catalog::Probe;
-use crate::machine::files::{KeptFile, number, words};
+use crate::machine::files::KeptFile;
 use crate::plan::{Context, Findings, Refused, Wanted, unreadable};
 use crate::trace::journal::{Journal, StreamId};
 use crate::trace::proto::{self, gap::Cause};
@@ -26,8 +26,8 @@ pub fn plan(context: &Context, wanted: &[Wanted], findings: &mut Findings) -> Op
     let mut found = Vec::new();
     for one in wanted {
         let Probe::Meminfo(field) = one.event.probe else { continue };
-        match lines(&text).position(|line| value_of(line, field).is_some()) {
-            Some(line) => {
+        match find(&text, field, 0) {
+            Some((_, line)) => {
                 findings.grant(one, proto::Source::Meminfo);
                 found.push((line, field, column(one, None, KIB)));
             }
@@ -43,22 +43,32 @@ pub fn plan(context: &Context, wanted: &[Wanted], findings: &mut Findings) -> Op
     (!meminfo.fields.is_empty()).then(|| Box::new(meminfo) as _)
 }
 
-fn lines(text: &[u8]) -> impl Iterator<Item = &[u8]> {
-    let mut start = 0;
-    memchr::memchr_iter(b'\n', text)
-        .chain([text.len()])
-        .map(move |end| &text[std::mem::replace(&mut start, end + 1)..end])
-}
-
-fn value_of(line: &[u8], field: &str) -> Option<i64> {
-    number(words(line.strip_prefix(field.as_bytes())?.strip_prefix(b":")?).next()?).filter(|&kib| kib >= 0)
+/// Finds the field's line at or after `from`, which starts a line. Gives its value, and where its digits end.
+/// These are plain loops: the agent is built for size, which leaves an iterator's every step a call.
+fn find(text: &[u8], field: &str, mut from: usize) -> Option<(i64, usize)> {
+    while text.get(from + field.len()) != Some(&b':') || !text[from..].starts_with(field.as_bytes()) {
+        from += memchr::memchr(b'\n', text.get(from..)?)? + 1;
+    }
+    let mut at = from + field.len() + 1;
+    while at < text.len() && matches!(text[at], b' ' | b'\t') {
+        at += 1;
+    }
+    let (first, mut kib) = (at, 0i64);
+    while at < text.len() && text[at].wrapping_sub(b'0') < 10 {
+        kib = kib.checked_mul(10)?.checked_add(i64::from(text[at] - b'0'))?;
+        at += 1;
+    }
+    (at > first).then_some((kib, at))
 }
 
 /// Fills `values`, unless a field is missing or out of order.
 fn scan(text: &[u8], fields: &[&str], values: &mut [i64]) -> Option<()> {
-    let mut lines = lines(text);
-    for (field, value) in fields.iter().zip(values) {
-        *value = lines.find_map(|line| value_of(line, field))?;
+    let mut at = 0;
+    for index in 0..fields.len() {
+        (values[index], at) = find(text, fields[index], at)?;
+        while at < text.len() && text[at - 1] != b'\n' {
+            at += 1;
+        }
     }
     Some(())
 }

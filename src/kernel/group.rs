@@ -63,6 +63,7 @@ impl Group {
     }
 
     /// Fails with `UnexpectedEof` once the kernel has broken the group up, as it does when a CPU goes offline.
+    #[inline(always)]
     pub fn read(&mut self) -> io::Result<Reading<'_>> {
         let length = self.counters[0].read(&mut self.words)?;
         self.parse(&self.words[..length]).ok_or(io::ErrorKind::UnexpectedEof.into())
@@ -82,6 +83,7 @@ impl Group {
     }
 
     /// Reads words that the kernel gave for this group, from `read` or in a sample.
+    #[inline(always)]
     pub fn parse<'a>(&self, words: &'a [u64]) -> Option<Reading<'a>> {
         let counts = words.get(HEAD_WORDS + self.added_leaders..HEAD_WORDS + self.counters.len())?;
         Some(Reading { enabled_ns: words[1], running_ns: words[2], counts })

@@ -192,6 +192,7 @@ fn one_pmu_may_span_all_clusters_or_leave_some_out() {
     let rows = record(&guest, &format!("-e cache-misses -- {THIRTEEN_THOUSAND}")).rows;
     assert_eq!(by(&rows, MISSES, |row| row.pmu.clone()).into_values().collect::<Vec<_>>(), [13_000]);
     assert_exact(&rows);
+    crate::cost::polling_reads_once_a_cpu_and_the_ring_not_at_all(&guest);
     drop(guest);
 
     let guest = Guest::boot(Options { tree: Tree::Generic, kernel: crate::rig::Kernel::V6_1, ..Options::default() });

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, PoisonError, mpsc};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous, munmap};
 
@@ -25,14 +25,17 @@ const BUSY_NS: u64 = 60 * MILLISECOND;
 /// What the work knows of itself.
 struct Truth {
     cpu_ns: u64,
+    /// The kernel may leave interrupts and a hypervisor's time out of CPU time. Counters cannot exceed this.
+    wall_ns: u64,
     /// The part spent in the loop, and the instructions of that.
     loop_ns: u64,
     instructions: u64,
 }
 
-/// Sums what was counted on one CPU or by its PMU, by event.
+/// Sums what was counted for one thread, on one CPU or by its PMU, by event.
 #[derive(Clone)]
 struct Counts {
+    tid: u32,
     cpu: u32,
     pmu: String,
     /// The count, the time running and the time missed.
@@ -41,6 +44,10 @@ struct Counts {
 
 impl Observer for Counts {
     fn rows(&mut self, stream: &proto::Stream, rows: &[i64], width: usize) {
+        // Without perf there are only the process's counts, and the recorder's own are among them.
+        if stream.tid != Some(self.tid) && stream.source() != proto::Source::Rusage {
+            return;
+        }
         let growth = |at: usize| rows[rows.len() - width + at] - stream.start[at];
         let [running, missed] = if stream.scheduled { [growth(width - 2), growth(width - 1)] } else { [0, 0] };
         for (at, column) in (1..).zip(&stream.columns).filter(|(_, column)| !column.operand_copy) {
@@ -72,15 +79,14 @@ pub fn run(machine: &Machine) -> Result<(Vec<String>, bool)> {
         let [low_hz, high_hz] = if cpu.max_hz == 0 { [1e8, 1e10] } else { [cpu.min_hz as f64, cpu.max_hz as f64] };
         let cycles = |hz: f64| hz * truth.loop_ns as f64 / 1e9;
         let expected = [
-            // perf's clock runs on while a hypervisor has the CPU, and the recorder's own threads are counted too.
-            ("CPU time", "ns", 0.9 * cpu_ns, 2.0 * cpu_ns, quantity(cpu_ns, "ns")),
+            ("CPU time", "ns", 0.9 * cpu_ns, 1.5 * truth.wall_ns as f64, quantity(cpu_ns, "ns")),
             ("page faults", "", PAGES as f64, 1.1 * PAGES as f64, grouped(PAGES as i128)),
             ("instructions", "", 0.98 * instructions, 1.02 * instructions, grouped(truth.instructions.into())),
             (
                 "cycles",
                 "",
                 0.8 * cycles(low_hz),
-                1.25 * cycles(high_hz),
+                1.25 * high_hz * truth.wall_ns as f64 / 1e9,
                 format!("{} to {}", quantity(cycles(low_hz), ""), quantity(cycles(high_hz), "")),
             ),
         ];
@@ -112,15 +118,14 @@ type Measured = (Truth, BTreeMap<u32, [i64; 3]>);
 fn measure(machine: &Machine, cpu: u32) -> Result<Option<Measured>> {
     let ((go, wait), (report, pinned)) = (mpsc::channel(), mpsc::channel());
     let worker = std::thread::spawn(move || {
-        report.send(pin_this_thread(cpu).is_ok()).ok()?;
+        report.send(pin_this_thread(cpu).map(|()| rustix::thread::gettid().as_raw_pid() as u32)).ok()?;
         wait.recv().ok().map(|()| known_work())
     });
-    if pinned.recv() != Ok(true) {
-        return Ok(None);
-    }
+    let Ok(Ok(tid)) = pinned.recv() else { return Ok(None) };
     let pmu = machine.pmus.iter().find(|pmu| pmu.cpus.contains(&cpu)).map(|pmu| pmu.name.clone()).unwrap_or_default();
-    let counts = Counts { cpu, pmu, sums: Arc::default() };
-    let mut prepared = Prepared::open(Request::new(EVENTS)?.period(Duration::from_secs(60)))?;
+    let counts = Counts { tid, cpu, pmu, sums: Arc::default() };
+    let mut prepared =
+        Prepared::open(Request { per_thread: true, ..Request::new(EVENTS)?.period(Duration::from_secs(60)) })?;
     prepared.observers.push(Box::new(counts.clone()));
     let recording = prepared.start(Box::new(Plain(std::io::sink())), || ())?;
     let _ = go.send(());
@@ -131,7 +136,7 @@ fn measure(machine: &Machine, cpu: u32) -> Result<Option<Measured>> {
 }
 
 fn known_work() -> rustix::io::Result<Truth> {
-    let (began_ns, page) = (thread_cpu_ns(), rustix::param::page_size());
+    let (began, began_ns, page) = (Instant::now(), thread_cpu_ns(), rustix::param::page_size());
     // SAFETY: the mapping is new and ours alone, and every write is inside it.
     unsafe {
         let memory =
@@ -146,7 +151,12 @@ fn known_work() -> rustix::io::Result<Truth> {
         instructions += 2 * LOOPS as u64;
     }
     let ended_ns = thread_cpu_ns();
-    Ok(Truth { cpu_ns: ended_ns - began_ns, loop_ns: ended_ns - loop_began_ns, instructions })
+    Ok(Truth {
+        cpu_ns: ended_ns - began_ns,
+        wall_ns: began.elapsed().as_nanos() as u64,
+        loop_ns: ended_ns - loop_began_ns,
+        instructions,
+    })
 }
 
 /// Two instructions a turn, whatever the compiler does.

@@ -26,16 +26,28 @@ impl Totals {
     }
 
     /// `sign` is 1 or -1.
+    #[inline(always)]
     pub fn add(&mut self, other: &Totals, sign: i64) {
-        self.counts.iter_mut().zip(&other.counts).for_each(|(count, more)| *count += sign * more);
+        // This runs for each thread on each tick, and the agent is built for size, which leaves an iterator's steps calls.
+        let mut at = 0;
+        while at < self.counts.len() {
+            self.counts[at] += sign * other.counts[at];
+            at += 1;
+        }
         self.running_ns += sign * other.running_ns;
         self.missed_ns += sign * other.missed_ns;
     }
 
+    #[inline(always)]
     pub fn set_counts(&mut self, counts: &[u64]) {
-        self.counts.iter_mut().zip(counts).for_each(|(kept, &count)| *kept = count as i64);
+        let mut at = 0;
+        while at < counts.len() {
+            self.counts[at] = counts[at] as i64;
+            at += 1;
+        }
     }
 
+    #[inline(always)]
     fn set(&mut self, reading: &Reading, resident_ns: Option<u64>) {
         self.set_counts(reading.counts);
         self.running_ns = reading.running_ns as i64;
@@ -104,11 +116,14 @@ impl Site {
         self.read_with(Group::read_remains)
     }
 
+    #[inline(always)]
     fn read_with(&mut self, read: impl Fn(&mut Group) -> io::Result<Reading<'_>>) -> io::Result<()> {
-        let times = self.residency.as_ref().map(Residency::read).transpose()?;
-        for (group, totals) in self.groups.iter_mut().zip(&mut self.totals).rev() {
-            let reading = read(group)?;
-            totals.set(&reading, times.map(|times| times.resident_ns));
+        let times = if let Some(residency) = &self.residency { Some(residency.read()?) } else { None };
+        let mut at = self.groups.len();
+        while at > 0 {
+            at -= 1;
+            let reading = read(&mut self.groups[at])?;
+            self.totals[at].set(&reading, times.map(|times| times.resident_ns));
             self.enabled_ns = times.map_or(reading.enabled_ns, |times| times.enabled_ns);
         }
         Ok(())

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::outlet::Outlet;
 use super::site::{Site, Totals};
@@ -45,7 +46,45 @@ struct Meter {
     sites: Vec<Site>,
     /// One a group.
     sums: Vec<Totals>,
+    /// The sum over its sites.
+    enabled_ns: u64,
     outlets: Vec<Outlet>,
+}
+
+impl Meter {
+    /// Adds each site up while it is in the cache. One that fails adds what it last gave.
+    fn read(&mut self, is_last: bool) -> io::Result<()> {
+        self.sums.iter_mut().for_each(Totals::clear);
+        self.enabled_ns = 0;
+        let mut outcome = Ok(());
+        for site in &mut self.sites {
+            if let Err(error) = site.read() {
+                outcome = outcome.and_then(|()| retry(site, error, is_last));
+            }
+            self.enabled_ns += site.enabled_ns;
+            let mut group = 0;
+            while group < self.sums.len() {
+                self.sums[group].add(&site.totals[group], 1);
+                group += 1;
+            }
+        }
+        outcome
+    }
+}
+
+/// The kernel refuses a read while a thread of the group is half gone. A last read, which nothing follows to make up
+/// for it, waits that out.
+fn retry(site: &mut Site, mut error: io::Error, is_last: bool) -> io::Result<()> {
+    let (retries, pause) = if is_last { (1000, Duration::from_micros(100)) } else { (3, Duration::ZERO) };
+    for _ in 0..retries {
+        if error.raw_os_error() != Some(libc::ECHILD) {
+            break;
+        }
+        std::thread::sleep(pause);
+        let Err(again) = site.read() else { return Ok(()) };
+        error = again;
+    }
+    Err(error)
 }
 
 pub struct Subject {
@@ -62,6 +101,7 @@ impl Subject {
         let meter = |lane: &Lane| Meter {
             sites: Vec::new(),
             sums: lane.domain.groups.iter().map(|members| Totals::zero(members.len())).collect(),
+            enabled_ns: 0,
             outlets: Vec::new(),
         };
         let mut meters: Vec<Meter> = lanes.iter().map(meter).collect();
@@ -101,24 +141,9 @@ impl Subject {
         self.meters.iter_mut().flat_map(|meter| &mut meter.sites).for_each(Site::next_turn);
     }
 
-    /// Reads and adds up, or marks a gap. The kernel refuses a read while a thread of the group is half gone, so
-    /// a last read, which nothing follows to make up for it, waits that out.
+    /// Reads and adds up, or marks a gap.
     pub fn read(&mut self, lanes: &[Lane], now_ns: u64, is_last: bool, journal: &mut Journal) -> bool {
-        let read = |site: &mut Site| {
-            let mut retries = if is_last { 1000 } else { 3 };
-            loop {
-                match site.read() {
-                    Err(error) if error.raw_os_error() == Some(libc::ECHILD) && retries > 0 => retries -= 1,
-                    outcome => return outcome,
-                }
-                if is_last {
-                    std::thread::sleep(std::time::Duration::from_micros(100))
-                } else {
-                    std::thread::yield_now()
-                }
-            }
-        };
-        if let Err(error) = self.meters.iter_mut().flat_map(|meter| &mut meter.sites).try_for_each(read) {
+        if let Err(error) = self.meters.iter_mut().try_for_each(|meter| meter.read(is_last)) {
             let streams = self.streams().collect();
             if is_last {
                 self.outage.end();
@@ -133,13 +158,7 @@ impl Subject {
             return false;
         }
         self.outage.end();
-        for Meter { sites, sums, .. } in &mut self.meters {
-            for (group, sum) in sums.iter_mut().enumerate() {
-                sum.clear();
-                sites.iter().for_each(|site| sum.add(&site.totals[group], 1));
-            }
-        }
-        self.ran_ns = self.meters[0].sites.iter().step_by(lanes[0].places.len()).map(|site| site.enabled_ns).sum();
+        self.ran_ns = self.meters[0].enabled_ns / lanes[0].places.len() as u64;
         true
     }
 

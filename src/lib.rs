@@ -20,7 +20,7 @@ mod values;
 mod app;
 #[cfg(collector)]
 mod collect;
-#[cfg(all(collector, feature = "capi"))]
+#[cfg(all(collector, any(feature = "capi", test)))]
 mod ffi;
 #[cfg(collector)]
 mod kernel;

@@ -22,6 +22,7 @@ pub(crate) enum Scope {
     OwnProcess,
 }
 
+#[cfg(collector)]
 impl Scope {
     /// Without the programs there is only one scope. Saying so leaves the others' code out of an app's library.
     #[inline(always)]

@@ -6,7 +6,7 @@ mod losses;
 mod meter;
 mod pool;
 mod recording;
-#[cfg(feature = "capi")]
+#[cfg(any(feature = "capi", test))]
 pub mod server;
 pub mod session;
 mod signals;

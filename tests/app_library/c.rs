@@ -1,5 +1,6 @@
 //! The C interface, in a process that has nothing else: no runtime there ignores a signal for us.
 
+use crate::support::app_trace::AppTrace;
 use crate::support::synthetic::proto::Source;
 use crate::support::{Finished, decode};
 use crate::{Bench, CLOCK, FAULTS, MIGRATIONS, User, output_of, programs};
@@ -106,11 +107,11 @@ fn a_write_that_would_raise_a_signal_is_an_error() {
 #[test]
 fn a_million_distinct_names_take_bounded_memory() {
     let bench = Bench::with_c();
-    let said = bench.steps(User::App, "peak start task-clock app.ctap distinct 1000000 stop peak");
+    let said = bench.steps(User::App, "peak start rss app.ctap distinct 1000000 stop peak");
     let kib = |line: &String| line.trim().trim_end_matches(" kB").parse::<u64>().unwrap();
     // The names alone are 34 MB.
     assert!(kib(&said[3]) - kib(&said[0]) < 32 * 1024, "{said:?}");
-    let trace = bench.trace("app.ctap");
+    let trace = AppTrace::read(bench.path("app.ctap"));
     assert_eq!(trace.sections.len() as u64 + trace.lost("faster"), 1_000_000);
 }
 

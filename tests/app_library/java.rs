@@ -67,7 +67,8 @@ fn every_scenario(user: User) {
 
     assert_eq!(bench.recorded(user, "loadedTwice").marks, ["first"]);
 
-    let trace = bench.recorded(user, "millionCalls");
+    bench.scenario(user, "millionCalls");
+    let trace = AppTrace::read(bench.path("app.ctap"));
     assert_eq!(trace.marks.len() as u64 + trace.lost("faster"), 1_000_001);
 
     let trace = bench.recorded(user, "startAndCloseUnderFire");

@@ -179,7 +179,12 @@ fn repair_restores_a_trace_that_lost_nothing_byte_for_byte() {
 #[cfg(target_os = "linux")]
 fn capped(trace: &[u8], arguments: &str) -> Finished {
     let script = format!("ulimit -v 524288 && ulimit -t 30 && exec \"$0\" {arguments}");
-    Command::new("sh").args(["-c", &script, support::HOST]).current_dir(&folder_with(trace)).output().unwrap().into()
+    Command::new("sh")
+        .args(["-c", &script, support::HOST])
+        .current_dir(folder_with(trace).path())
+        .output()
+        .unwrap()
+        .into()
 }
 
 #[test]

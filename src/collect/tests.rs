@@ -40,7 +40,8 @@ fn any_machine(random: &mut fastrand::Rng, counters: Range<usize>) -> Machine {
         let first = cpus;
         cpus += random.u32(1..=2);
         let rates = (0..9)
-            .filter_map(|config| (config < 2 || random.u8(..8) > 0).then(|| (config, random.u64(1..3000))))
+            .map(|config| (config, random.u64(1..3000)))
+            .filter(|(config, rate)| *config < 2 || rate % 8 > 0)
             .collect();
         let (held, rotation_ns) = (random.usize(..3), random.u64(1..=10) * MILLISECOND);
         pmus.push(Pmu {

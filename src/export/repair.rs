@@ -32,7 +32,7 @@ pub fn repair(mut input: impl Read, mut decoder: Decoder, out: impl Write) -> io
     let mut rewriter =
         Rewriter { out, numbering: (0, 0), framer: None, loss: None, latest_ns: 0, outcome: Outcome::default() };
     while let Some(item) = reader.next_item()? {
-        if let Item::Record { record, .. } = &item {
+        if let Item::Record(record) = &item {
             rewriter.numbering = (record.recording, record.sequence);
         }
         if let Some(body) = decoder.take_usable(item, &mut rewriter)? {

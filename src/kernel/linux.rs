@@ -30,6 +30,7 @@ pub fn pin_this_thread(cpu: u32) -> io::Result<()> {
     Ok(sched_setaffinity(None, &cpus)?)
 }
 
+#[allow(clippy::field_reassign_with_default, reason = "on 32-bit ARM some fields are private")]
 fn attributes(code: Code, options: Options) -> perf_event_attr {
     let mut attr = perf_event_attr::default();
     attr.size = size_of::<perf_event_attr>() as u32;

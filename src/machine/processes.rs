@@ -242,7 +242,6 @@ pub struct Stat<'a> {
     pub own: [i64; 3],
     pub children: [i64; 3],
     pub threads: i64,
-    pub born_ticks: i64,
 }
 
 impl Stat<'_> {
@@ -250,26 +249,12 @@ impl Stat<'_> {
         let (open, close) = (memchr::memchr(b'(', text)?, memchr::memrchr(b')', text)?);
         let mut fields = words(&text[close + 1..]);
         let has_ended = matches!(fields.next()?, b"Z" | b"X");
-        let mut numbers = [0; 13];
+        let mut numbers = [0; 11];
         for (slot, field) in numbers.iter_mut().zip(fields.skip(6)) {
             *slot = number(field)?;
         }
-        let [
-            minor,
-            child_minor,
-            major,
-            child_major,
-            user,
-            system,
-            child_user,
-            child_system,
-            _,
-            _,
-            threads,
-            _,
-            born_ticks,
-        ] = numbers;
+        let [minor, child_minor, major, child_major, user, system, child_user, child_system, _, _, threads] = numbers;
         let (own, children) = ([minor, major, user + system], [child_minor, child_major, child_user + child_system]);
-        Some(Stat { name: text.get(open + 1..close)?, has_ended, own, children, threads, born_ticks })
+        Some(Stat { name: text.get(open + 1..close)?, has_ended, own, children, threads })
     }
 }

@@ -73,7 +73,7 @@ impl Decoder {
                 self.mangled_by = damage.cause;
                 self.problems.tell(Problem::Damage(damage), visitor)?;
             }
-            Item::Record { record, .. } => {
+            Item::Record(record) => {
                 self.recognised = true;
                 let sequence = record.sequence;
                 match self.take_record(record, &mut usable, visitor) {

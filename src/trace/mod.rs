@@ -7,7 +7,7 @@ pub mod limits;
 mod names;
 pub mod reader;
 
-#[allow(clippy::all, reason = "generated")]
+#[allow(clippy::all, dead_code, reason = "generated")]
 pub mod proto {
     include!(concat!(env!("OUT_DIR"), "/coretap.rs"));
 }

@@ -74,7 +74,11 @@ fn steps_are_taken() {
                     workers.push(builder.spawn(work).unwrap());
                 }
             }
-            "release" => drop((gate.wait(), gate.wait(), workers.drain(..).for_each(|worker| worker.join().unwrap()))),
+            "release" => {
+                gate.wait();
+                gate.wait();
+                workers.drain(..).for_each(|worker| worker.join().unwrap());
+            }
             "idlers" => (0..number).for_each(|_| {
                 drop(
                     thread::Builder::new()

@@ -12,8 +12,8 @@ use super::proto::Record;
 
 const READ_BYTES: usize = 64 * 1024;
 
-pub enum Item<'a> {
-    Record { record: Record, offset: u64, stored: &'a [u8] },
+pub enum Item {
+    Record(Record),
     Damage(Damage),
 }
 
@@ -68,7 +68,7 @@ impl<R: Read> RecordReader<R> {
     }
 
     /// Returns a record as soon as its last byte has arrived.
-    pub fn next_item(&mut self) -> io::Result<Option<Item<'_>>> {
+    pub fn next_item(&mut self) -> io::Result<Option<Item>> {
         let offset = self.offset;
         let mut first_fault = None;
         loop {
@@ -84,7 +84,7 @@ impl<R: Read> RecordReader<R> {
                     self.advance(length);
                     let stored = &self.buffer[at..at + length];
                     return Ok(Some(match fast::record(&stored[message..]) {
-                        Ok(record) => Item::Record { record, offset, stored },
+                        Ok(record) => Item::Record(record),
                         Err(_) => Item::Damage(Damage {
                             offset,
                             bytes: length as u64,

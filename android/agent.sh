@@ -28,6 +28,8 @@ build_agent() {
       "  install micromamba (https://mamba.readthedocs.io), with which this script fetches the rest" \
       "  put zig $ZIG_VERSION (https://ziglang.org) on PATH, and install your distribution's rust-src"
   fi
+  # Every ARMv7 core has Thumb-2, whose code is smaller.
+  [[ $arch != armv7 ]] || flags+=' -Ctarget-feature=+thumb-mode'
   CROSS_LINKER=$linker CROSS_RUSTFLAGS="$flags -Crelocation-model=static -Cforce-unwind-tables=no" cross_cargo "$target" build \
     --profile agent --no-default-features --features agent --bin coretap-agent
 

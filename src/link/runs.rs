@@ -25,7 +25,8 @@ use super::wire::Channel;
 use crate::error::{Context, Error, Result};
 
 const FOLDER_VARIABLE: &str = "CORETAP_DIR";
-const PREFIX: &str = "run-";
+/// Leftovers are removed, and the folder may be one of the user's own.
+const PREFIX: &str = "coretap-run-";
 /// What a detached recorder and its command print.
 const LOG: &str = "log";
 const PID: &str = "pid";

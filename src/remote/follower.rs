@@ -98,7 +98,7 @@ impl Follower<'_> {
                     }
                     return Ok(status);
                 }
-                _ if self.job.detach => return Err(closed.error(&device)),
+                _ if self.job.detach || self.control.has_given_up() => return Err(closed.error(&device)),
                 _ if closed.agent_is_missing => {
                     return Err(Error::failed(format!("the agent is gone from {device}, so the trace ends here")));
                 }

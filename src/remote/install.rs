@@ -103,16 +103,17 @@ impl Survey {
             let outcome = copy(&draft)
                 .map_err(|error| cannot_write(device, folder, &error.to_string()))
                 .and_then(|()| self.try_out(device, build, &draft));
-            let (draft, name) = (quote(&draft), &build.name);
-            let tidied = device.run(&match outcome {
-                // Another build stays while there is a run, whose host may need it to resume.
-                Ok(()) => format!(
-                    "cd {} && set -- run-* && {{ [ -e $1 ] || rm -f {BUILDS}; }} && mv {draft} {name}",
-                    quote(folder)
-                ),
-                Err(_) => format!("rm -f {draft}"),
-            });
-            outcome.and(tidied)?;
+            let (folder, draft, name) = (quote(folder), quote(&draft), &build.name);
+            // Other builds stay while there is a run, whose host may need one to resume. Other drafts are a killed push's.
+            let adopt = format!(
+                "cd {folder} && mv {draft} {name} && set -- coretap-run-* && for a in {BUILDS}; do \
+                 [ $a = {name} ] || [ -e $1 ] || rm -f $a; done && rm -f coretap-draft-*"
+            );
+            if let Err(error) = outcome.and_then(|()| device.run(&adopt)) {
+                // Unless it was a second push of this build that took our draft away.
+                let installed = device.run(&format!("rm -f {draft}; {} --version", quote(&path)));
+                installed.ok().filter(|said| said.trim_end().ends_with(VERSION)).ok_or(error)?;
+            }
         }
         Ok(Agent { device: device.clone(), path, folder: self.folder, is_root: self.is_root })
     }

@@ -18,7 +18,7 @@ const TICK: Duration = Duration::from_millis(500);
 const HEARTBEAT: Duration = Duration::from_secs(5);
 const SILENCE: Duration = Duration::from_secs(20);
 /// How long a follower may make no progress once it has been asked to stop.
-const PATIENCE: Duration = Duration::from_secs(10);
+const PATIENCE: Duration = Duration::from_secs(20);
 
 /// What a follower shares with the supervisor.
 #[derive(Default)]
@@ -32,6 +32,7 @@ struct State {
     link: Option<Arc<Handle>>,
     received: [u64; 4],
     is_stopping: bool,
+    has_given_up: bool,
     /// The recording is over, and what the device kept is on its way, however long that takes.
     is_pulling: bool,
     /// Set while the follower waits for the link, and not for its output.
@@ -87,6 +88,18 @@ impl Control {
         state.is_stopping = true;
         state.send(&Message::Stop(()));
         self.stopped.notify_all();
+    }
+
+    /// The follower then returns, unless it is stuck on its output.
+    fn give_up(&self) {
+        let mut state = self.lock();
+        state.has_given_up = true;
+        state.link.iter().for_each(|link| link.cut());
+        self.stopped.notify_all();
+    }
+
+    pub fn has_given_up(&self) -> bool {
+        self.lock().has_given_up
     }
 
     pub fn set_pulling(&self) {
@@ -164,8 +177,6 @@ pub fn record(
         }
     }
     console::show_progress("");
-    for control in &controls {
-        control.lock().send(&Message::Leave(()));
-    }
+    controls.iter().for_each(|control| control.give_up());
     results.into_iter().map(|result| result.unwrap_or_else(|gave_up| Err(Error::failed(gave_up)))).collect()
 }

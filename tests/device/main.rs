@@ -14,6 +14,7 @@ mod machine;
 mod metrics;
 mod recipes;
 pub mod recorded;
+mod remote;
 pub mod rig;
 #[path = "../support/mod.rs"]
 pub mod support;

@@ -12,6 +12,7 @@ use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
+use std::process::Stdio;
 use std::time::SystemTime;
 
 use board::{Board, wait_until, write_script};
@@ -54,11 +55,33 @@ fn one_command_records_and_only_another_build_is_pushed_again() {
 
     // As a power cut during the push may leave it.
     fs::write(&first[0].0, "").unwrap();
+    fs::write(board.path("home/.coretap/coretap-draft-0"), "half").unwrap();
     assert!(board.succeed(&["doctor", "--root", "/proc/self/root"]).stdout.contains("Machine"));
 
     fs::write(board.path("other"), [fs::read(AGENT).unwrap(), b"another build".to_vec()].concat()).unwrap();
     assert!(board.bare(&["list", "--ssh", "board", "--agent", "other"]).output().unwrap().status.success());
     assert!(agents().len() == 1 && agents()[0].0 != first[0].0);
+}
+
+#[test]
+fn two_recordings_at_once_leave_each_other_and_the_users_files_alone() {
+    let Some(board) = Board::new() else { return };
+    fs::create_dir_all(board.path("home/it's mine/run-1")).unwrap();
+    let flags = ["record", "-e", "mem", "-d", "1s", "--device-dir"];
+    let folder = board.path("home/it's mine");
+    let start = |trace| {
+        board
+            .coretap(&[&flags[..], &[folder.to_str().unwrap(), "-o", trace]].concat())
+            .stderr(Stdio::piped())
+            .spawn()
+            .unwrap()
+    };
+    for (trace, host) in ["a.ctap", "b.ctap"].map(|trace| (trace, start(trace))) {
+        let finished = Finished::from(host.wait_with_output().unwrap());
+        assert_eq!(finished.code, Some(0), "{finished:?}");
+        assert_whole(board.path(trace));
+    }
+    assert!(folder.join("run-1").exists() && fs::read_dir(&folder).unwrap().count() == 2);
 }
 
 #[test]
@@ -83,7 +106,7 @@ fn arguments_output_and_exit_status_pass_as_they_are() {
     assert_eq!(fs::read(board.path("trace.ctap")).unwrap(), earlier);
 
     let counted = board.succeed(&["stat", "-r", "2", "-e", "faults", "--", "echo", "hello"]);
-    assert!(counted.stdout == "hello\nhello\n" && counted.stderr.contains("FAULTS"), "{counted:?}");
+    assert!(counted.stdout == "hello\nhello\n" && counted.stderr.contains("page-faults"), "{counted:?}");
     board.assert_clean();
 }
 

@@ -3,6 +3,7 @@
 //   inject EVENT N   add N to the live counters of an Arm event on the current CPU
 //   spin MS          use MS of CPU time
 //   sleep MS
+//   wait             stop, until SIGCONT
 //   touch PAGES      take one minor fault on each of PAGES new pages
 //   threads N MS     run N threads that each spin for MS, and wait for them
 //   hold N           pin N hardware counters on every online CPU, print "held", and wait to be killed
@@ -15,6 +16,7 @@
 #include <linux/perf_event.h>
 #include <pthread.h>
 #include <sched.h>
+#include <signal.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -91,6 +93,11 @@ static void step_sleep(void)
 		;
 }
 
+static void step_wait(void)
+{
+	raise(SIGSTOP);
+}
+
 static void step_touch(void)
 {
 	size_t page = sysconf(_SC_PAGESIZE), size = next_number() * page;
@@ -159,7 +166,7 @@ static const struct step {
 } steps[] = {
 	{ "cpu", step_cpu },	 { "inject", step_inject },   { "spin", step_spin }, { "sleep", step_sleep },
 	{ "touch", step_touch }, { "threads", step_threads }, { "hold", step_hold }, { "as", step_as },
-	{ NULL, NULL },
+	{ "wait", step_wait },   { NULL, NULL },
 };
 
 int main(int argc, char **argv)

@@ -113,6 +113,13 @@ impl Running<'_> {
 
 impl Drop for Running<'_> {
     fn drop(&mut self) {
+        if std::thread::panicking() {
+            println!(
+                "--- coretap ---\n{}{}",
+                self.said(),
+                String::from_utf8_lossy(&self.guest.sh("ps | grep -v ' \\['").stdout)
+            );
+        }
         let _ = self.host.kill().and_then(|()| self.host.wait());
     }
 }

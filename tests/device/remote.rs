@@ -32,7 +32,7 @@ echo 'com.example.app/.Main$Inner'
 END
 script am <<'END'
 case $* in
-  'force-stop com.example.app') become as 0 killall -q com.example.app; true ;;
+  'force-stop com.example.app') become as 0 killall -9 -q com.example.app; true ;;
   'start -n com.example.app/.Main$Inner') setsid become as 10100 com.example.app sleep 999999 >/dev/null 2>&1 & ;;
   *) echo "Error: $*" ;;
 esac

@@ -32,7 +32,8 @@ struct Seen {
     born_ns: u64,
     /// The target that it is, or descends from.
     target: Option<u32>,
-    may_be_renamed: bool,
+    /// When to look next whether it has taken an app's name.
+    next_look_ns: u64,
 }
 
 pub struct Targets {
@@ -70,7 +71,7 @@ impl Targets {
         if let Some(pid) = pid {
             let name = targets.name_of(Thread { pid, tid: pid }).unwrap_or_default();
             targets.targets.push(Target { pid, name, born_ns: 0 });
-            targets.seen.insert(pid, Seen { parent: 0, born_ns: 0, target: Some(pid), may_be_renamed: false });
+            targets.seen.insert(pid, Seen { parent: 0, born_ns: 0, target: Some(pid), next_look_ns: 0 });
         }
         targets
     }
@@ -163,7 +164,7 @@ impl Targets {
                 && let Some(stat) = self.stat(pid)
             {
                 let born_ns = stat.starttime * clock::procfs_tick_ns();
-                self.seen.insert(pid, Seen { parent: stat.ppid as u32, born_ns, target: None, may_be_renamed: true });
+                self.seen.insert(pid, Seen { parent: stat.ppid as u32, born_ns, target: None, next_look_ns: 0 });
             }
         }
         self.adopt_descendants();
@@ -191,8 +192,10 @@ impl Targets {
             self.seen.retain(|_, seen| seen.target.is_none_or(|target| !ended.contains(&target)));
             self.generation += 1;
         }
+        let now_ns = clock::boottime_ns();
+        let is_due = |seen: &Seen| seen.target.is_none() && seen.next_look_ns <= now_ns;
         let mut candidates: Vec<_> =
-            self.seen.iter().filter(|(_, seen)| seen.may_be_renamed).map(|(&pid, seen)| (seen.born_ns, pid)).collect();
+            self.seen.iter().filter(|(_, seen)| is_due(seen)).map(|(&pid, seen)| (seen.born_ns, pid)).collect();
         candidates.sort_unstable();
         for (born_ns, pid) in candidates {
             let line = read_text(&self.process_file(pid, "cmdline")).unwrap_or_default();
@@ -203,7 +206,9 @@ impl Targets {
             let is_twin = self.targets.iter().any(|target| target.name == name && owner(target.pid) == owner(pid));
             let Some(seen) = self.seen.get_mut(&pid) else { continue };
             let is_spare = name.starts_with("usap") || name == "<pre-initialized>";
-            seen.may_be_renamed = seen.target.is_none() && (is_spare || clock::boottime_ns() < born_ns + RENAMING_NS);
+            // On a busy device that moment can be long, so looks go on, ever more seldom.
+            let age_ns = now_ns.saturating_sub(born_ns);
+            seen.next_look_ns = if is_spare || age_ns < RENAMING_NS { 0 } else { now_ns + age_ns / 2 };
             if is_app && !is_twin && seen.target.is_none() {
                 seen.target = Some(pid);
                 self.targets.push(Target { pid, name: name.to_owned(), born_ns });

@@ -12,6 +12,7 @@ use prost::Message as _;
 const PREFIX: &str = "coretap:";
 const LONGEST_LINE: u64 = 8 << 20;
 /// The most that one `Data` carries.
+#[cfg(collector)]
 pub const CHUNK_BYTES: usize = 32 << 10;
 
 /// A stream of bytes from a recording. Each is numbered from zero, so that a new link can take up where the last left off.
@@ -124,6 +125,7 @@ struct Envelope {
 }
 
 impl Message {
+    #[cfg(collector)]
     pub fn data(channel: Channel, offset: u64, bytes: Vec<u8>) -> Message {
         Message::Data(Data { channel: channel as u32, offset, bytes })
     }

@@ -13,7 +13,7 @@ use crate::cli::output::Destination;
 use crate::cli::record::{self, Args};
 use crate::error::{Error, Result};
 use crate::link::{DEFAULT_LINGER, new_id};
-use crate::remote::app::{self, Launch};
+use crate::remote::app::Launch;
 use crate::remote::{self, Agent, Device, Job, Library, quote};
 use crate::units::quantity;
 

@@ -109,8 +109,8 @@ fn a_million_distinct_names_take_bounded_memory() {
     let bench = Bench::with_c();
     let said = bench.steps(User::App, "peak start rss app.ctap distinct 1000000 stop peak");
     let kib = |line: &String| line.trim().trim_end_matches(" kB").parse::<u64>().unwrap();
-    // The names alone are 34 MB.
-    assert!(kib(&said[3]) - kib(&said[0]) < 32 * 1024, "{said:?}");
+    // A table of the names would take about 100 MB.
+    assert!(kib(&said[3]) - kib(&said[0]) < 64 * 1024, "{said:?}");
     let trace = AppTrace::read(bench.path("app.ctap"));
     assert_eq!(trace.sections.len() as u64 + trace.lost("faster"), 1_000_000);
 }

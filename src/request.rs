@@ -39,6 +39,8 @@ pub struct Request {
     pub(crate) duration: Option<Duration>,
     pub(crate) scope: Scope,
     pub(crate) command: Vec<String>,
+    /// The command takes another user or group at its exec, and the kernel then removes its counters.
+    pub(crate) changes_user: bool,
     /// The most hardware counters to use at once on a PMU.
     pub(crate) counters: Option<usize>,
     pub(crate) per_thread: bool,
@@ -85,6 +87,7 @@ impl Request {
             duration: None,
             scope,
             command: Vec::new(),
+            changes_user: false,
             counters: None,
             per_thread: false,
             per_cpu: false,

@@ -70,8 +70,9 @@ impl Family {
                     ));
                 }
                 Family::Software => {
-                    let (plan, fallbacks) = plan::plan_software(context, &wanted, findings);
-                    sources.extend(counters::source(context, plan, period_ns, findings));
+                    let running = &context.of_running_kernel();
+                    let (plan, fallbacks) = plan::plan_software(running, &wanted, findings);
+                    sources.extend(counters::source(running, plan, period_ns, findings));
                     sources.extend(proc::counters(context, &wanted, fallbacks, findings));
                 }
                 Family::Sysfs => sources.push(sysfs::plan(context, &wanted, frequencies, findings)),

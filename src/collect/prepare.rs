@@ -60,7 +60,7 @@ impl Prepared {
             Family::ALL.iter().flat_map(|family| family.plan(&context, &wanted, &frequencies, &mut findings)).collect();
         sources.extend(TargetWatch::plan(&context));
         if !context.machine.root.is_real() && findings.granted.values().any(|&source| source == proto::Source::Perf) {
-            findings.note("perf counts the running kernel, whatever --root holds");
+            findings.note("perf counts the running kernel; --root only tells it the PMUs");
         }
         let header = header(&context, &wanted, &findings);
         Ok(Prepared { context, wanted, findings, header, frequencies, sources, observers: Vec::new() })

@@ -136,11 +136,15 @@ impl Sysfs {
             .filter(|name| name.starts_with("thermal_zone"))
             .map(|name| (root.text(&format!("{THERMAL}/{name}/type")).unwrap_or_else(|_| name.clone()), name))
             .collect();
+        let mut silent = Vec::new();
         for (kind, name) in &zones {
             let path = root.path(&format!("{THERMAL}/{name}/temp"));
             match KeptFile::open(&path).and_then(|mut file| file.read_number()) {
                 Ok(_) => findings.grant(wanted, proto::Source::Sysfs),
-                Err(error) => refused = unreadable(&path, &error),
+                Err(error) => {
+                    refused = unreadable(&path, &error);
+                    silent.push(kind.as_str());
+                }
             }
             let is_unique = zones.iter().filter(|(other, _)| other == kind).count() == 1;
             let label = if is_unique { kind.clone() } else { format!("{kind}-{}", &name["thermal_zone".len()..]) };
@@ -148,6 +152,11 @@ impl Sysfs {
         }
         if !findings.granted.contains_key(&wanted.position) {
             findings.refuse(wanted, &refused);
+        } else if !silent.is_empty() {
+            findings.note(format!(
+                "these thermal zones cannot be read, and have no rows until they can: {}",
+                silent.join(", ")
+            ));
         }
     }
 

@@ -247,6 +247,8 @@ pub struct Stat<'a> {
     pub own: [i64; 3],
     pub children: [i64; 3],
     pub threads: i64,
+    /// An exec moves it. 0 where it is hidden.
+    pub stack_start: i64,
 }
 
 impl Stat<'_> {
@@ -255,11 +257,12 @@ impl Stat<'_> {
         let mut fields = words(&text[close + 1..]);
         let has_ended = matches!(fields.next()?, b"Z" | b"X");
         let mut numbers = [0; 11];
-        for (slot, field) in numbers.iter_mut().zip(fields.skip(6)) {
+        for (slot, field) in numbers.iter_mut().zip(fields.by_ref().skip(6)) {
             *slot = number(field)?;
         }
         let [minor, child_minor, major, child_major, user, system, child_user, child_system, _, _, threads] = numbers;
         let (own, children) = ([minor, major, user + system], [child_minor, child_major, child_user + child_system]);
-        Some(Stat { name: text.get(open + 1..close)?, has_ended, own, children, threads })
+        let stack_start = fields.nth(7).and_then(number).unwrap_or(0);
+        Some(Stat { name: text.get(open + 1..close)?, has_ended, own, children, threads, stack_start })
     }
 }

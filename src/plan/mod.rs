@@ -49,6 +49,17 @@ impl Context {
         matches!(self.request.scope.as_built(), Scope::System)
     }
 
+    /// A trial cannot show that a command will lose its counters.
+    fn check_target(&self) -> std::io::Result<()> {
+        if self.request.changes_user { Err(std::io::ErrorKind::PermissionDenied.into()) } else { Ok(()) }
+    }
+
+    /// For perf's software events and tracepoints, whose CPUs and ids mean nothing in a copy of another machine.
+    pub fn of_running_kernel(&self) -> Context {
+        let machine = if self.machine.root.is_real() { self.machine.clone() } else { Machine::discover("/".as_ref()) };
+        Context { machine, ..self.clone() }
+    }
+
     /// Where to try an event so that the kernel judges it as it will the real one.
     fn trial_place(&self, cpu: Option<u32>) -> Place {
         match *self.request.scope.as_built() {

@@ -119,6 +119,7 @@ fn hidden() -> Refused {
 }
 
 fn try_open(context: &Context, member: &Member, place: Place) -> std::io::Result<()> {
+    context.check_target()?;
     let options = Options { disabled: true, ..Options::default() };
     let leader = member.needs_leader.map(|code| context.kernel.open(code, options, place, None)).transpose()?;
     context.kernel.open(member.code, options, place, leader.as_deref()).map(drop)

@@ -36,6 +36,11 @@ pub fn user_only_note(context: &Context) -> String {
 
 /// `missing` is what to say when the kernel does not know the event.
 pub fn of_open(context: &Context, error: &io::Error, missing: &str) -> Refused {
+    if context.request.changes_user {
+        return Refused::denied(
+            "the command is set-user-id or set-group-id, so the kernel would remove its counters; run as that user, or use -a",
+        );
+    }
     if is_denial(error) {
         let setting = setting(context);
         return Refused::denied(match context.request.scope {

@@ -21,6 +21,7 @@ pub fn plan_software(context: &Context, wanted: &[Wanted], findings: &mut Findin
     let (mut plan, mut members, mut fallbacks) = (CounterPlan::default(), Vec::new(), Vec::new());
     let place = context.trial_place(None);
     let mut try_open = |code| {
+        context.check_target()?;
         context
             .kernel
             .open(code, Options { disabled: true, ..Options::default() }, place, None)
@@ -80,8 +81,8 @@ fn counted_elsewhere(event: &PerfEvent) -> bool {
 /// The kernel accepts all of these, and gives a number that is not what the name says.
 fn check_modifiers(event: &PerfEvent, modifiers: Modifiers) -> Result<(), Refused> {
     let in_kernel_only = match event {
-        PerfEvent::Tracepoint { system, .. } => {
-            !["syscalls", "exceptions"].iter().any(|of_user| system.eq_ignore_ascii_case(of_user))
+        PerfEvent::Tracepoint { system, name } => {
+            !system.eq_ignore_ascii_case("syscalls") && !name.eq_ignore_ascii_case("page_fault_user")
         }
         _ => [PerfEvent::CONTEXT_SWITCHES, PerfEvent::MIGRATIONS].contains(event),
     };
@@ -92,6 +93,8 @@ fn check_modifiers(event: &PerfEvent, modifiers: Modifiers) -> Result<(), Refuse
         Err(Refused::absent("a software event tells only user mode from kernel mode"))
     } else if event.is_clock() && (modifiers.excludes_user() || modifiers.excludes_kernel()) {
         Err(Refused::absent("the kernel's clock events ignore :u and :k, and would count both modes"))
+    } else if matches!(event, PerfEvent::Tracepoint { .. }) && !in_kernel_only && modifiers.excludes_user() {
+        Err(Refused::absent("this tracepoint ignores :k, and would count user mode too"))
     } else if in_kernel_only && modifiers.excludes_kernel() {
         Err(Refused::absent("it happens in the kernel, so in user mode it would always read zero"))
     } else {

@@ -213,6 +213,8 @@ fn the_shell_borrows_the_shared_buffer(guest: &Guest) {
 
 fn a_set_user_id_program_leaves_a_gap(guest: &Guest) {
     guest.run("cp /bin/work /tmp/privileged; chmod 4755 /tmp/privileged");
+    let rows = script(guest, "work as 2000 coretap-agent record -e faults -- /tmp/privileged touch 500").rows;
+    assert!(total(&rows, "PERF_SW_PAGE_FAULTS") >= 500);
     let recorded =
         script(guest, "work as 2000 coretap-agent record -e task-clock -- sh -c 'exec /tmp/privileged spin 500'");
     assert!(

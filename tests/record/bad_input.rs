@@ -39,7 +39,7 @@ fn a_bad_request_says_why_and_starts_nothing() {
     succeed(&folder, &["record", "-d", "1ms"]);
     assert_eq!(fs::read(folder.path().join("trace.ctap.old")).unwrap(), b"earlier");
     let finished = run(&folder, &["record", "--", "./trace.ctap"]);
-    assert!(finished.code == Some(1) && finished.stderr.contains("Permission denied"), "{finished:?}");
+    assert!(finished.code == Some(1) && finished.stderr.contains("it is not executable"), "{finished:?}");
 }
 
 #[test]

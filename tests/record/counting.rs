@@ -193,6 +193,34 @@ fn another_user_gets_no_false_zero() {
 }
 
 #[test]
+fn a_process_that_leaves_procfs_ends_in_a_gap_and_not_a_zero() {
+    if !have_root() {
+        return;
+    }
+    let folder = tempdir().unwrap();
+    fs::set_permissions(&folder, fs::Permissions::from_mode(0o777)).unwrap();
+    fs::copy(AGENT, folder.path().join("agent")).unwrap();
+    let mut work = workload::start("wait touch=1000");
+    let mut agent = Command::new(folder.path().join("agent"));
+    agent.uid(65534).gid(65534).current_dir(&folder).args(["record", "-e", "faults", "-i", "1h", "-p"]);
+    let recording = Running::spawn(agent.arg(work.pid().to_string()));
+    wait_until("the trace to begin", || crate::size(folder.path().join("trace.ctap")) > 0);
+    recording.signal(Signal::STOP);
+    workload::proceed(&mut work);
+    work.succeed();
+    recording.signal(Signal::CONT);
+    recording.succeed();
+    assert_eq!(decode(folder.path().join("trace.ctap")).iter().map(|row| &*row.status).collect::<Vec<_>>(), ["gap"]);
+}
+
+#[test]
+fn a_command_is_waited_for_when_children_were_to_be_ignored() {
+    let folder = tempdir().unwrap();
+    let ignoring = ["--ignore-signal=CHLD", HOST, "record", "-d", "1m", "--", "sh", "-c", "exit 9"];
+    assert_eq!(Command::new("env").args(ignoring).current_dir(&folder).output().unwrap().status.code(), Some(9));
+}
+
+#[test]
 fn resident_memory_and_busy_time_follow_the_work() {
     let folder = tempdir().unwrap();
     let mut work = workload::start("wait touch=20000 wait");
@@ -224,9 +252,11 @@ fn a_command_keeps_its_status_and_its_output_stays_out_of_the_trace() {
 fn a_signal_or_the_duration_ends_the_trace_and_the_command() {
     for ending in [Some(Signal::INT), Some(Signal::TERM), None] {
         let folder = tempdir().unwrap();
-        let duration = if ending.is_some() { "1h" } else { "1s" };
-        let recording =
-            Running::record(&folder, &["-d", duration, "--", "sh", "-c", "sleep 1000 & echo $! >sleeper; wait"]);
+        let (duration, script) = match ending {
+            Some(_) => ("1h", "sleep 1000 & echo $! >sleeper; wait"),
+            None => ("1s", "trap '' TERM; sleep 1000 & trap - TERM; echo $! >sleeper; wait"),
+        };
+        let recording = Running::record(&folder, &["-d", duration, "--", "sh", "-c", script]);
         wait_until("the command to start", || crate::size(folder.path().join("sleeper")) > 0);
         ending.into_iter().for_each(|signal| recording.signal(signal));
         // It returns only once the sleeper has closed stderr.

@@ -4,13 +4,17 @@ use std::ffi::{CString, OsStr, OsString};
 use std::io::{self, PipeReader, PipeWriter, Read, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::ExitStatusExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::ExitStatus;
 use std::sync::mpsc::Sender;
 use std::time::{Duration, Instant};
 
-use rustix::process::{Pid, Resource, Rlimit, Signal, WaitId, WaitIdOptions, kill_process, setrlimit, waitid};
+use rustix::fs::{Access, Mode, access};
+use rustix::process::{
+    Pid, Resource, Rlimit, Signal, WaitId, WaitIdOptions, getegid, geteuid, kill_process, setrlimit, waitid,
+};
 
 use crate::cli::interrupts::Wake;
 use crate::collect::Usage;
@@ -35,14 +39,21 @@ fn cannot_run(program: &OsStr) -> String {
     format!("cannot run `{}`", program.display())
 }
 
-/// Finds a mistyped command before an earlier trace is moved aside.
-pub fn check_exists(program: &OsStr) -> Result<()> {
-    let exists = match std::env::var_os("PATH") {
-        _ if program.as_bytes().contains(&b'/') => Path::new(program).exists(),
-        Some(path) => std::env::split_paths(&path).any(|folder| folder.join(program).is_file()),
-        None => true,
+/// Finds a mistyped command before an earlier trace is moved aside. Says whether it will run as another user or group.
+pub fn examine(program: &OsStr) -> Result<bool> {
+    let paths: Vec<PathBuf> = match std::env::var_os("PATH") {
+        _ if program.as_bytes().contains(&b'/') => vec![program.into()],
+        Some(path) => std::env::split_paths(&path).map(|folder| folder.join(program)).collect(),
+        None => return Ok(false),
     };
-    exists.then_some(()).ok_or_else(|| Error::failed(format!("{}: there is no such program", cannot_run(program))))
+    let is_runnable = |path: &&PathBuf| path.is_file() && access(*path, Access::EXEC_OK).is_ok();
+    let file = paths.iter().find(is_runnable).and_then(|path| path.metadata().ok()).ok_or_else(|| {
+        let cause =
+            if paths.iter().any(|path| path.exists()) { "it is not executable" } else { "there is no such program" };
+        Error::failed(format!("{}: {cause}", cannot_run(program)))
+    })?;
+    let sets = |bit: Mode| Mode::from_raw_mode(file.mode()).contains(bit);
+    Ok((sets(Mode::SUID) && file.uid() != geteuid().as_raw()) || (sets(Mode::SGID) && file.gid() != getegid().as_raw()))
 }
 
 impl Child {
@@ -57,6 +68,8 @@ impl Child {
             io::pipe().and_then(|go| Ok((go, io::pipe()?))).context(cannot_run(&program))?;
         // SAFETY: until it execs or exits, the child makes only system calls, on memory prepared above.
         let pid = unsafe {
+            // If we were started with it ignored, the kernel would reap the command, with its status.
+            libc::signal(libc::SIGCHLD, libc::SIG_DFL);
             let pid = libc::fork();
             if pid == 0 {
                 libc::close(go.as_raw_fd());
@@ -126,12 +139,18 @@ impl Drop for Child {
         if self.held.take().is_none() && self.poll().is_none() {
             let mut family = Targets::new(&Root::new(Path::new("/")), &Scope::Command(self.pid()));
             family.rescan();
-            let pids = family.processes_of(self.pid()).into_iter().filter_map(|pid| Pid::from_raw(pid as i32));
-            pids.for_each(|pid| kill_process(pid, Signal::TERM).unwrap_or_default());
+            let mut pids = family.processes_of(self.pid());
+            let signal = |pids: &[u32], signal| {
+                let pids = pids.iter().filter_map(|&pid| Pid::from_raw(pid as i32));
+                pids.for_each(|pid| kill_process(pid, signal).unwrap_or_default());
+            };
+            signal(&pids, Signal::TERM);
             let asked = Instant::now();
-            while self.poll().is_none() && asked.elapsed() < GRACE {
+            while !pids.is_empty() && asked.elapsed() < GRACE {
                 std::thread::sleep(Duration::from_millis(2));
+                pids.retain(|&pid| !family.has_ended(pid));
             }
+            signal(&pids, Signal::KILL);
         }
         if self.ended.is_none() && kill_process(self.pid, Signal::KILL).is_ok() {
             self.reap(0);

@@ -76,8 +76,7 @@ pub(super) struct Session<'a> {
 
 pub(super) struct Outcome {
     pub exit_status: u8,
-    /// It was stopped from outside, or the command failed.
-    pub is_last: bool,
+    pub was_interrupted: bool,
 }
 
 /// Gives the exit status.
@@ -90,7 +89,8 @@ pub fn record(args: &Args, delivery: &mut dyn Delivery, interrupts: &Interrupts)
     if args.dry_run {
         return dry_run(flags, request);
     }
-    flags.command.first().map(|program| child::check_exists(program)).transpose()?;
+    let changes_user = flags.command.first().map_or(Ok(false), |program| child::examine(program))?;
+    request.changes_user = changes_user && matches!(request.scope, Scope::Command(_));
 
     let (name, takes_stdout, runs) = (delivery.name(), delivery.takes_stdout(), flags.repeat.unwrap_or(1));
     let summary = Summary::default();
@@ -114,7 +114,7 @@ pub fn record(args: &Args, delivery: &mut dyn Delivery, interrupts: &Interrupts)
             None => session.record(request.clone(), None)?,
         };
         exit_status = outcome.exit_status;
-        if outcome.is_last {
+        if outcome.was_interrupted || exit_status != 0 {
             break;
         }
     }
@@ -195,7 +195,11 @@ impl Session<'_> {
         let (waker, root, began) = (self.interrupts.waker(), prepared.context.machine.root.clone(), Instant::now());
         let recording =
             prepared.start(sink.expect("one of two sinks"), move || waker.send(Wake::Look).unwrap_or_default())?;
-        child.as_mut().map(|child| child.release(self.interrupts.waker())).transpose()?;
+        if let Some(Err(error)) = child.as_mut().map(|child| child.release(self.interrupts.waker())) {
+            recording.stop(Ending { reason: Reason::TargetEnded, exit_status: Some(127), usage: None });
+            let _ = recording.wait(PATIENCE_AFTER_SIGNAL);
+            return Err(error);
+        }
         self.delivery.started();
         collect::ftrace::clear_leftovers(&root);
         let (ending, was_interrupted) = self.watch(&recording, child.as_mut());
@@ -208,7 +212,7 @@ impl Session<'_> {
         self.summary.add_recording(length, if output.is_some() { 0 } else { bytes });
         self.sink = output.or(Some(sink));
         let exit_status = ending.exit_status.unwrap_or(0) as u8;
-        Ok(Outcome { exit_status, is_last: was_interrupted || exit_status != 0 })
+        Ok(Outcome { exit_status, was_interrupted })
     }
 
     /// Sends on a recording that was made aside.

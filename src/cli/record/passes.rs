@@ -73,12 +73,12 @@ impl Plan {
 
     /// Makes all passes of one run. One that had to share its counters is split, and made again.
     pub fn run(&mut self, session: &mut Session, whole: &Request) -> Result<Outcome> {
-        let (mut pass, mut attempts) = (0, 1);
+        let (mut pass, mut attempts, mut exit_status) = (0, 1, 0);
         loop {
             let trial = Trial::default();
             let outcome =
                 session.record(self.request(whole, pass), Some((Box::new(trial.clone()), Box::new(trial.clone()))))?;
-            if trial.was_scaled.load(Ordering::Relaxed) && !outcome.is_last {
+            if trial.was_scaled.load(Ordering::Relaxed) && !outcome.was_interrupted {
                 let events = &mut self.passes[pass];
                 if events.len() > 1 {
                     let second_half = events.split_off(events.len().div_ceil(2));
@@ -92,8 +92,15 @@ impl Plan {
             }
             session.keep(&trial.records.lock().unwrap_or_else(PoisonError::into_inner))?;
             (pass, attempts) = (pass + 1, 1);
-            if pass == self.passes.len() || outcome.is_last {
-                return Ok(outcome);
+            exit_status = exit_status.max(outcome.exit_status);
+            if pass < self.passes.len() && outcome.was_interrupted {
+                log::warn!(
+                    "stopped after {pass} of {} passes: the events of the rest are not in the trace",
+                    self.passes.len()
+                );
+            }
+            if pass == self.passes.len() || outcome.was_interrupted {
+                return Ok(Outcome { exit_status, ..outcome });
             }
         }
     }

@@ -6,7 +6,7 @@ use super::outlet::Outlet;
 use super::site::Site;
 use super::timer::{Pace, Timer};
 use crate::collect::source::{Now, open_gap};
-use crate::kernel::{Kernel, Options, Place, RingRecord};
+use crate::kernel::{Kernel, Options, Place, RingRecord, clock};
 use crate::plan::Domain;
 use crate::trace::journal::{Journal, StreamId};
 use crate::trace::proto::{self, gap::Cause};
@@ -151,7 +151,13 @@ impl Station {
     /// The events of a CPU that has been offline still answer, with counts and times that no longer move.
     fn read(&mut self, now: Now, journal: &mut Journal) -> Result<(), Lost> {
         let before_ns = self.site.enabled_ns;
-        let (cause, detail) = match self.site.read() {
+        let mut read = self.site.read();
+        // On some boards perf's clock moves only once a jiffy.
+        if read.is_ok() && self.site.enabled_ns == before_ns {
+            std::thread::sleep(std::time::Duration::from_nanos(clock::jiffy_ns()));
+            read = self.site.read();
+        }
+        let (cause, detail) = match read {
             Ok(()) if self.site.enabled_ns > before_ns => {
                 self.read_at = (now.monotonic_ns(), self.site.totals[0].running_ns);
                 return Ok(());

@@ -156,7 +156,7 @@ impl Source for SystemCounters {
     }
 
     fn chore_period_ns(&self, now_ns: u64) -> Option<u64> {
-        super::turn_ns(self.domains.iter(), self.period_ns, now_ns - self.origin_ns)
+        super::turn_ns(self.domains.iter(), self.period_ns, now_ns.saturating_sub(self.origin_ns))
     }
 
     fn chore(&mut self, _: Now, _: &mut Journal) {
@@ -170,7 +170,8 @@ impl Source for SystemCounters {
     /// On a tick, so that a timer that is replaced keeps its phase.
     fn drain_due_ns(&self, drained_ns: u64) -> Option<u64> {
         let all_polled = self.posts.iter().all(|post| post.station.as_ref().is_some_and(Station::is_polled));
-        let ticks = (drained_ns - self.origin_ns) / self.period_ns + self.pace.map_or(1, |pace| pace.samples_a_drain);
+        let ticks = drained_ns.saturating_sub(self.origin_ns) / self.period_ns
+            + self.pace.map_or(1, |pace| pace.samples_a_drain);
         (!all_polled).then_some(self.origin_ns + ticks * self.period_ns)
     }
 

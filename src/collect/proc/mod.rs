@@ -11,8 +11,9 @@ pub use resident::Resident;
 pub use system::busy_ticks;
 pub use watch::TargetWatch;
 
-use super::source::{Source, Usage, column, start_row};
+use super::source::{Source, Usage, column, open_gap, start_row};
 use crate::catalog::{PerfEvent, Probe};
+use crate::machine::files::KeptFile;
 use crate::plan::{Context, Fallback, Findings, Wanted};
 use crate::request::Scope;
 use crate::trace::journal::{Journal, StreamId};
@@ -112,4 +113,32 @@ fn grant(fallbacks: Vec<Fallback>, source: proto::Source, findings: &mut Finding
 fn describe(source: &str, wanted: &[Wanted]) -> Vec<String> {
     use super::source::{every, named};
     vec![format!("{source}, {}: {}", every(wanted[0].period_ns), named(wanted.iter().map(|one| one.position)))]
+}
+
+/// Opens the files of tasks. One that has ended is no failure; any other, such as too many descriptors, is kept.
+#[derive(Default)]
+struct Opener {
+    failure: Option<std::io::Error>,
+    has_warned: bool,
+}
+
+impl Opener {
+    fn open(&mut self, path: &std::path::Path) -> Option<KeptFile> {
+        let keep = |error: std::io::Error| {
+            if !matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ESRCH)) {
+                self.failure = Some(error);
+            }
+        };
+        KeptFile::open(path).map_err(keep).ok()
+    }
+
+    /// Marks a gap if a file could not be opened since the last call.
+    fn report(&mut self, now_ns: u64, streams: impl Iterator<Item = StreamId>, journal: &mut Journal) {
+        let Some(error) = self.failure.take() else { return };
+        let detail = format!("some of the target's threads or processes are left out: {error}");
+        if !std::mem::replace(&mut self.has_warned, true) {
+            log::warn!("{detail}");
+        }
+        journal.gap(open_gap(proto::gap::Cause::NotAttached, now_ns, streams.collect(), detail));
+    }
 }

@@ -2,8 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use crate::collect::source::{Now, Source, column};
+use super::Opener;
+use crate::collect::source::{Now, Source, Usage, column, open_gap};
 use crate::machine::files::{KeptFile, number, words};
+use crate::machine::processes::Thread;
 use crate::plan::{Context, Findings, Refused, Wanted, unreadable};
 use crate::request::Scope;
 use crate::trace::journal::{Journal, StreamId};
@@ -13,6 +15,8 @@ pub struct Resident {
     context: Context,
     wanted: Wanted,
     generation: Option<u64>,
+    opener: Opener,
+    has_rows: bool,
     /// By target: its stream, and the `statm` of each of its processes.
     followed: BTreeMap<u32, (StreamId, BTreeMap<u32, KeptFile>)>,
 }
@@ -32,6 +36,8 @@ impl Resident {
             context: context.clone(),
             wanted: wanted.clone(),
             generation: None,
+            opener: Opener::default(),
+            has_rows: false,
             followed: BTreeMap::new(),
         }))
     }
@@ -58,13 +64,14 @@ impl Resident {
                 period_ns: self.wanted.period_ns,
                 ..Default::default()
             };
-            let (_, files) =
+            let (stream, files) =
                 self.followed.entry(target.pid).or_insert_with(|| (journal.define(define()), BTreeMap::new()));
             for pid in targets.processes_of(target.pid) {
                 if !files.contains_key(&pid) {
-                    files.extend(KeptFile::open(&targets.process_file(pid, "statm")).map(|file| (pid, file)));
+                    files.extend(self.opener.open(&targets.process_file(pid, "statm")).map(|file| (pid, file)));
                 }
             }
+            self.opener.report(now.ns, std::iter::once(*stream), journal);
         }
     }
 }
@@ -89,13 +96,38 @@ impl Source for Resident {
         self.follow(now, journal);
         for (stream, files) in self.followed.values_mut() {
             let mut pages = 0;
-            files.retain(|_, file| {
-                file.read().ok().and_then(|text| number(words(text).nth(1)?)).inspect(|more| pages += more).is_some()
+            files.retain(|&pid, file| {
+                let read = |file: &mut KeptFile| number(words(file.read().ok()?).nth(1)?);
+                let mut own = read(file);
+                // A thread that has ended shows no memory, though others may run on.
+                if own.is_none_or(|pages| pages == 0) {
+                    let targets = self.context.targets();
+                    let path = targets.thread_file(Thread { pid, tid: targets.live_thread_of(pid) }, "statm");
+                    own = self.opener.open(&path).and_then(|live| {
+                        *file = live;
+                        read(file)
+                    });
+                }
+                own.inspect(|own| pages += own).is_some()
             });
             // Only what has ended has no pages at all.
             if pages > 0 {
+                self.has_rows = true;
                 journal.push(*stream, now.ns, &[pages]);
             }
+        }
+    }
+
+    fn finish(&mut self, now: Now, _: Option<&Usage>, journal: &mut Journal) {
+        self.sample(now, journal);
+        if !self.has_rows {
+            let streams = self.followed.values().map(|(stream, _)| *stream).collect();
+            journal.gap(open_gap(
+                proto::gap::Cause::NotAttached,
+                now.ns,
+                streams,
+                "the target's memory was never sampled",
+            ));
         }
     }
 

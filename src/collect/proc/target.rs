@@ -5,12 +5,14 @@ use std::collections::BTreeMap;
 use super::UsageStream;
 use super::tree::{Needs, Tree};
 use crate::catalog::PerfEvent;
-use crate::collect::source::{Now, Source, Usage};
+use crate::collect::source::{Now, Source, Usage, open_gap};
 use crate::machine::processes::{Target, Targets, Thread};
 use crate::plan::{Context, Fallback, Findings, Wanted};
 use crate::request::Scope;
 use crate::trace::journal::{Journal, StreamId};
-use crate::trace::proto;
+use crate::trace::proto::{self, gap::Cause};
+
+const GONE: &str = "the target left /proc, with what it had done since its last sample";
 
 struct Followed {
     target: Target,
@@ -20,6 +22,8 @@ struct Followed {
     threads: BTreeMap<Thread, UsageStream>,
     /// What the streams of ended threads hold.
     of_ended_threads: Usage,
+    /// Set once it has left /proc.
+    gone_since_ns: Option<u64>,
 }
 
 struct TargetFiles {
@@ -39,11 +43,12 @@ pub fn plan(context: &Context, fallbacks: Vec<Fallback>, findings: &mut Findings
     }
     let wanted = super::grant(fallbacks, proto::Source::Procfs, findings);
     let is_switches = |one: &Wanted| one.event.perf() == Some(&PerfEvent::CONTEXT_SWITCHES);
-    let (process_stat, switches) = (!wanted.iter().all(is_switches), wanted.iter().any(is_switches));
-    if switches && !matches!(context.request.scope, Scope::Command(_)) {
-        findings.note("/proc forgets an ended thread's context switches, so those since its last sample are missing");
-    }
-    let needs = Needs { process_stat, switches, per_thread: context.request.per_thread };
+    findings.note(if matches!(context.request.scope, Scope::Command(_)) {
+        "/proc leaves out a process that outlives its parent before it is first sampled"
+    } else {
+        "/proc leaves out a process that outlives its parent before it is first sampled, and a thread's context switches since its last sample"
+    });
+    let needs = Needs { switches: wanted.iter().any(is_switches), per_thread: context.request.per_thread };
     Some(Box::new(TargetFiles { context: context.clone(), wanted, needs, followed: Vec::new(), sampled_ns: None }))
 }
 
@@ -63,7 +68,10 @@ impl Followed {
         journal: &mut Journal,
     ) {
         self.tree.follow(targets);
-        let mut left_over = self.tree.read();
+        let Some(mut left_over) = self.tree.read() else {
+            self.gone_since_ns.get_or_insert(since_ns.unwrap_or(now_ns));
+            return;
+        };
         let define = |whose, usage: Usage, journal: &mut Journal| {
             let start = if since_ns.is_some() { Usage::default() } else { usage };
             UsageStream::define(wanted, whose, since_ns.unwrap_or(now_ns), start, journal)
@@ -93,6 +101,14 @@ impl Followed {
         if since_ns.is_some() {
             whole.write(wanted, now_ns, left_over, journal);
         }
+        self.tree.opener.report(now_ns, std::iter::once(whole.id), journal);
+        if std::mem::take(&mut self.tree.lost_an_interval) {
+            self.mark_loss(now_ns, "/proc mixes up threads' counts at an exec", journal);
+        }
+    }
+
+    fn mark_loss(&self, start_ns: u64, detail: &str, journal: &mut Journal) {
+        journal.gap(open_gap(Cause::NotAttached, start_ns, self.streams().map(|stream| stream.id).collect(), detail));
     }
 
     fn streams(&self) -> impl Iterator<Item = &UsageStream> {
@@ -125,6 +141,7 @@ impl Source for TargetFiles {
         let mut targets = self.context.targets();
         targets.refresh(now.ns);
         for ended in self.followed.extract_if(.., |followed| !targets.targets().contains(&followed.target)) {
+            ended.mark_loss(ended.gone_since_ns.or(self.sampled_ns).unwrap_or(now.ns), GONE, journal);
             ended.streams().for_each(|stream| journal.end_stream(stream.id));
         }
         for target in targets.targets() {
@@ -136,6 +153,7 @@ impl Source for TargetFiles {
                     whole: None,
                     threads: BTreeMap::new(),
                     of_ended_threads: Usage::default(),
+                    gone_since_ns: None,
                 });
             }
         }
@@ -158,6 +176,19 @@ impl Source for TargetFiles {
             let whose = whose(proto::Source::Rusage, followed.target.pid, None, &followed.target.name);
             let mut stream = UsageStream::define(&self.wanted, whose, since_ns, Usage::default(), journal);
             stream.write(&self.wanted, now.ns, usage.minus(sampled), journal);
+            return;
+        }
+        let is_command = matches!(self.context.request.scope, Scope::Command(_));
+        for followed in &self.followed {
+            if let Some(since_ns) = followed.gone_since_ns {
+                followed.mark_loss(since_ns, GONE, journal);
+            } else if is_command && self.needs.switches && followed.tree.has_seen_an_end {
+                followed.mark_loss(
+                    now.ns,
+                    "the last context switches of ended threads are known only when the command ends",
+                    journal,
+                );
+            }
         }
     }
 }

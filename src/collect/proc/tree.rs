@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use super::Opener;
 use crate::collect::source::Usage;
 use crate::kernel::clock;
 use crate::machine::files::{KeptFile, keyed_number, number, words};
@@ -10,7 +11,6 @@ use crate::machine::processes::{Stat, Targets, Thread};
 /// Which files are worth their cost.
 #[derive(Clone, Copy)]
 pub struct Needs {
-    pub process_stat: bool,
     pub switches: bool,
     pub per_thread: bool,
 }
@@ -25,6 +25,7 @@ struct ProcessFiles {
     pid: u32,
     stat: KeptFile,
     own: Usage,
+    stack_start: i64,
 }
 
 pub struct ThreadFiles {
@@ -32,6 +33,8 @@ pub struct ThreadFiles {
     /// `stat` and `schedstat`.
     apart: Option<(KeptFile, Option<KeptFile>)>,
     pub usage: Usage,
+    /// What the files show and is not this thread's.
+    inherited: Usage,
     pub name: Vec<u8>,
 }
 
@@ -46,6 +49,11 @@ pub struct Tree {
     departed: Usage,
     /// What had been reaped before the first read.
     reaped_before: Option<Usage>,
+    pub opener: Opener,
+    /// Whether any thread or process has ended.
+    pub has_seen_an_end: bool,
+    /// Set by a read whose threads' counts cannot be told apart, for the caller to clear.
+    pub lost_an_interval: bool,
 }
 
 fn usage_of([minor_faults, major_faults, ticks]: [i64; 3]) -> Usage {
@@ -53,14 +61,15 @@ fn usage_of([minor_faults, major_faults, ticks]: [i64; 3]) -> Usage {
 }
 
 impl ThreadFiles {
-    fn open(targets: &Targets, thread: Thread, needs: Needs) -> Option<ThreadFiles> {
-        let open = |name| KeptFile::open(&targets.thread_file(thread, name)).ok();
+    fn open(targets: &Targets, thread: Thread, needs: Needs, opener: &mut Opener) -> Option<ThreadFiles> {
+        let mut open = |name| opener.open(&targets.thread_file(thread, name));
         let status = if needs.switches { Some(open("status")?) } else { None };
         let apart = if needs.per_thread { Some((open("stat")?, open("schedstat"))) } else { None };
-        Some(ThreadFiles { status, apart, usage: Usage::default(), name: Vec::new() })
+        Some(ThreadFiles { status, apart, usage: Usage::default(), inherited: Usage::default(), name: Vec::new() })
     }
 
-    fn read(&mut self) -> Option<()> {
+    /// With `starts_over`, what has changed since the last read is left out.
+    fn read(&mut self, starts_over: bool) -> Option<()> {
         let mut usage = Usage::default();
         if let Some((stat, schedstat)) = &mut self.apart {
             let stat = Stat::parse(stat.read().ok()?)?;
@@ -74,7 +83,10 @@ impl ThreadFiles {
             usage.context_switches =
                 keyed_number(text, "voluntary_ctxt_switches:")? + keyed_number(text, "nonvoluntary_ctxt_switches:")?;
         }
-        self.usage = usage;
+        if starts_over {
+            self.inherited = usage.minus(self.usage);
+        }
+        self.usage = usage.minus(self.inherited);
         Some(())
     }
 }
@@ -89,6 +101,9 @@ impl Tree {
             threads: BTreeMap::new(),
             departed: Usage::default(),
             reaped_before: None,
+            opener: Opener::default(),
+            has_seen_an_end: false,
+            lost_an_interval: false,
         }
     }
 
@@ -97,43 +112,60 @@ impl Tree {
         if self.generation.replace(targets.generation()) == Some(targets.generation()) {
             return;
         }
-        for pid in targets.processes_of(self.target).into_iter().filter(|_| self.needs.process_stat) {
+        for pid in targets.processes_of(self.target) {
             if self.processes.iter().all(|known| known.pid != pid)
-                && let Ok(stat) = KeptFile::open(&targets.process_file(pid, "stat"))
+                && let Some(stat) = self.opener.open(&targets.process_file(pid, "stat"))
             {
-                self.processes.push(ProcessFiles { pid, stat, own: Usage::default() });
+                self.processes.push(ProcessFiles { pid, stat, own: Usage::default(), stack_start: 0 });
             }
         }
         if self.needs.files_a_thread() > 0 {
             for thread in targets.threads_of(self.target) {
                 if !self.threads.contains_key(&thread) {
-                    self.threads.extend(ThreadFiles::open(targets, thread, self.needs).map(|files| (thread, files)));
+                    self.threads.extend(
+                        ThreadFiles::open(targets, thread, self.needs, &mut self.opener).map(|files| (thread, files)),
+                    );
                 }
             }
         }
     }
 
-    /// All that the tree has used.
-    pub fn read(&mut self) -> Usage {
+    /// All that the tree has used, unless the target itself has left /proc.
+    pub fn read(&mut self) -> Option<Usage> {
+        let mut execed = Vec::new();
         let (mut living, mut reaped) = (Usage::default(), Usage::default());
         self.processes.retain_mut(|process| {
             let Some(stat) = process.stat.read().ok().and_then(Stat::parse) else {
                 self.departed = self.departed.plus(process.own);
+                self.has_seen_an_end = true;
                 return false;
             };
+            // Any thread may exec, and the main thread's files then show that thread's counts.
+            let stack_start = std::mem::replace(&mut process.stack_start, stat.stack_start);
+            if stack_start != stat.stack_start
+                && stack_start != 0
+                && stat.stack_start != 0
+                && self.threads.keys().any(|thread| thread.pid == process.pid && thread.tid != process.pid)
+            {
+                execed.push(process.pid);
+            }
+            self.has_seen_an_end |= stat.children[0] > 0;
             process.own = usage_of(stat.own);
             process.own.cpu_ns = clock::cpu_ns_of_process(process.pid).map_or(process.own.cpu_ns, |ns| ns as i64);
             (living, reaped) = (living.plus(process.own), reaped.plus(usage_of(stat.children)));
             true
         });
-        self.threads.retain(|_, thread| {
-            let is_alive = thread.read().is_some();
+        self.lost_an_interval |= !execed.is_empty();
+        self.threads.retain(|id, thread| {
+            let is_alive = thread.read(execed.contains(&id.tid)).is_some();
+            self.has_seen_an_end |= !is_alive;
             let sum = if is_alive { &mut living } else { &mut self.departed };
             sum.context_switches += thread.usage.context_switches;
             is_alive
         });
         // Of the dead, a parent knows all that those it reaped have used, and we know what each had at our last read.
         let reaped = reaped.minus(*self.reaped_before.get_or_insert(reaped));
-        living.plus(reaped.zip(self.departed, i64::max))
+        let is_there = self.processes.iter().any(|process| process.pid == self.target);
+        is_there.then_some(living.plus(reaped.zip(self.departed, i64::max)))
     }
 }

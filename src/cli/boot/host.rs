@@ -105,11 +105,17 @@ fn catch(catch: &Catch, device: &DeviceFlags) -> Result<u8> {
     (record.keep.boot, record.output) = (true, Some(catch.output.clone()));
     record.flags.selection()?;
     let interrupts = Interrupts::install(false)?;
-    let boot_id = || device.device()?.run("cat /proc/sys/kernel/random/boot_id");
+    let boot_id = || {
+        let id = device.device()?.run("cat /proc/sys/kernel/random/boot_id")?;
+        // A shell that is cut off as the device goes down may seem to have succeeded.
+        Some(id).filter(|id| !id.trim().is_empty()).ok_or_else(|| Error::failed("it is going down"))
+    };
+    // A link that comes and goes, as it does during a boot, is no fault of the agent's.
+    let has_agent = || device.agent().map(|_| true).or_else(|error| boot_id().map_or(Ok(false), |_| Err(error)));
     let earlier = match boot_id() {
         Ok(id) => {
-            // Pushed now, it costs the next boot nothing. If the device is on its way down, it is pushed then.
-            let _ = device.agent();
+            // Pushed now, it costs the next boot nothing.
+            has_agent()?;
             log::info!("Waiting for the next boot: restart the device now");
             Some(id)
         }
@@ -119,7 +125,7 @@ fn catch(catch: &Catch, device: &DeviceFlags) -> Result<u8> {
             None
         }
     };
-    while !boot_id().is_ok_and(|id| Some(id) != earlier) {
+    while !(boot_id().is_ok_and(|id| Some(id) != earlier) && has_agent()?) {
         if interrupts.wait(Some(KNOCK_INTERVAL)) != Wake::Look {
             return Err(Error::failed("interrupted before the device had booted: nothing was recorded"));
         }

@@ -45,6 +45,7 @@ pub struct Targets {
     loadavg: Option<KeptFile>,
     newest_pid: Option<i64>,
     refreshed_ns: u64,
+    scanned_ns: u64,
     generation: u64,
 }
 
@@ -61,6 +62,7 @@ impl Targets {
             loadavg,
             newest_pid: None,
             refreshed_ns: 0,
+            scanned_ns: 0,
             generation: 0,
         };
         let pid = match *scope {
@@ -139,7 +141,10 @@ impl Targets {
 
     pub fn rescan(&mut self) {
         let newest_pid = self.loadavg.as_mut().and_then(|file| number(words(file.read().ok()?).next_back()?));
-        if newest_pid.is_none() || newest_pid != self.newest_pid {
+        // A pid shows in loadavg a moment before its process shows in /proc, and an app must not slip through then.
+        let is_stale = matches!(self.scope.as_built(), Scope::App(_)) && self.refreshed_ns >= self.scanned_ns + SECOND;
+        if newest_pid.is_none() || newest_pid != self.newest_pid || is_stale {
+            self.scanned_ns = self.refreshed_ns;
             self.newest_pid = newest_pid;
             self.generation += 1;
             // An app must not pay for a walk over /proc, and seldom has children.

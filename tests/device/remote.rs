@@ -114,6 +114,7 @@ impl Running<'_> {
 impl Drop for Running<'_> {
     fn drop(&mut self) {
         if std::thread::panicking() {
+            println!("{:?}", crate::support::run(self.guest.scratch(), &["verify", "trace.ctap"]));
             println!(
                 "--- coretap ---\n{}{}",
                 self.said(),

@@ -206,13 +206,15 @@ fn arm_reboot_and_pull_under_busybox_init() {
     let before = guest.run(files);
     let refused = guest.sh("work as 2000 coretap-agent boot arm");
     assert!(String::from_utf8_lossy(&refused.stderr).contains("needs root"), "{refused:?}");
-    checked(&mut host(&guest, &blocks[0]));
+    // Without perf, whose counters on eight emulated CPUs take most of a busy host.
+    let light = |block: &str| format!("{} -e freq,mem,busy", block.trim());
+    checked(&mut host(&guest, &light(&blocks[0])));
     assert_eq!(guest.run("find /etc /var -path '*coretap*' -perm /022"), "");
     guest.reboot();
     checked(&mut host(&guest, "coretap boot pull --adb -o once.ctap"));
     let (rows, report) = sound(&guest.scratch().join("once.ctap"));
     assert_eq!(phases(&report), ["power-on", "init", "rcS", "boot completed"]);
-    assert!(rows.iter().any(|row| row.event == "PERF_HW_CPU_CYCLES" && row.value > Some(0)));
+    assert!(rows.iter().any(|row| row.event == "CPU_BUSY_TIME" && row.value > Some(0)));
 
     // The next boot is not armed. It stands for a locked phone's, which is caught as soon as adb answers.
     let getprop =
@@ -220,7 +222,7 @@ fn arm_reboot_and_pull_under_busybox_init() {
     guest.push(folder_of(&[("getprop", getprop)]).path().join("getprop"), "/system/bin/getprop");
     let refused = guest.sh("chmod -R 755 /system; work as 2000 coretap-agent boot arm");
     assert!(String::from_utf8_lossy(&refused.stderr).contains("coretap boot catch"), "{refused:?}");
-    let mut catch = host(&guest, &format!("{} >caught 2>&1", blocks[3].trim())).stdin(Stdio::null()).spawn().unwrap();
+    let mut catch = host(&guest, &format!("{} >caught 2>&1", light(&blocks[3]))).stdin(Stdio::null()).spawn().unwrap();
     let said = |guest: &Guest| fs::read_to_string(guest.scratch().join("caught")).unwrap_or_default();
     wait_until("catch to wait", || said(&guest).contains("restart the device now"));
     guest.reboot();

@@ -96,5 +96,7 @@ pub fn write_residency(context: &Context, wanted: &[Wanted], now: Now, journal: 
     let event =
         proto::Event { id: None, name: RESIDENCY.to_owned(), unit: "ns".to_owned(), kind: Kind::Counter.into() };
     journal.header.events.push(event);
+    // The other sources have taken time to start.
+    let now = Now { ns: context.kernel.boottime_ns(), ..now };
     cells.chunks(limits::COLUMNS_IN_STREAM).for_each(|cells| write_row(Source::Sysfs, cells.to_vec(), now, journal));
 }

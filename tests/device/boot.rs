@@ -18,7 +18,10 @@ const FUNCTIONS: &str = r#"
 record() {
     mknod /dev/null c 1 3; coretap-agent record --boot "$@" 2>/tmp/said & agent=$!
     mkdir -p /tmp/proc; mount -t proc proc /tmp/proc
-    until grep -qs coretap-sample /tmp/proc/$agent/task/*/comm; do usleep 10000; done
+    until grep -qs coretap-sample /tmp/proc/$agent/task/*/comm; do
+        kill -0 $agent || { cat /tmp/said; poweroff -f; }; usleep 50000
+    done
+    echo "the recorder is sampling"
     umount /tmp/proc; rm /dev/null
 }
 step() {
@@ -36,7 +39,7 @@ mount_kernel_filesystems; load_drivers; mount_disk /new; cd /new
 }
 cd /; mount -o remount,ro /new
 for folder in dev proc sys; do mount --move /$folder /new/$folder; done
-exec switch_root /new $init"#;
+echo "switching root"; exec switch_root /new $init"#;
 
 fn folder_of(files: &[(&str, &str)]) -> TempDir {
     let folder = TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap();

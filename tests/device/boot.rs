@@ -209,7 +209,7 @@ fn arm_reboot_and_pull_under_busybox_init() {
     let before = guest.run(files);
     let refused = guest.sh("work as 2000 coretap-agent boot arm");
     assert!(String::from_utf8_lossy(&refused.stderr).contains("needs root"), "{refused:?}");
-    // Without perf, whose counters on eight emulated CPUs take most of a busy host.
+    // Without perf, which the test from an initramfs covers.
     let light = |block: &str| format!("{} -e freq,mem,busy", block.trim());
     checked(&mut host(&guest, &light(&blocks[0])));
     assert_eq!(guest.run("find /etc /var -path '*coretap*' -perm /022"), "");

@@ -318,10 +318,11 @@ fn an_apps_own_library_is_reached_through_a_forward(guest: &Guest) {
     let has_sections = |rows: Vec<Row>| rows.iter().any(|row| row.source == "app" && row.event == "decode");
     let app_trace = guest.scratch().join("trace.app.ctap");
     let running = Running::start(guest, "record --adb --app sections -e task-clock,mem");
-    guest.run(&format!("setsid become as 10123 {} /app/sections serve >/dev/null 2>&1 &", crate::app::OVER_GLIBC));
+    guest.run(&format!("setsid become as 10123 {} PATH=/app sections serve >/dev/null 2>&1 &", crate::app::OVER_GLIBC));
     wait_until("sections", || {
         app_trace.metadata().is_ok_and(|file| file.len() > 0) && has_sections(decode(&app_trace))
     });
+    running.wait_for_rows("the app", |rows| rows.iter().any(|row| row.pid.is_some() && row.value.is_some()));
     running.press_ctrl_c();
     assert!(has_sections(whole(guest, "trace.app.ctap")));
     assert_says(

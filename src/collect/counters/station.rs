@@ -27,6 +27,8 @@ pub struct Station {
     /// The monotonic time of the latest read, and the first group's running time then.
     read_at: (u64, i64),
     ring_overflowed: bool,
+    /// A software group waits only while the kernel makes room for another's events, and never for long.
+    can_be_contended: bool,
     /// Ticks for which its timer gave no row.
     pub late_ticks: u64,
 }
@@ -51,6 +53,7 @@ impl Station {
             row_ns: 0,
             read_at: (0, 0),
             ring_overflowed: false,
+            can_be_contended: domain.scheduled,
             late_ticks: 0,
         })
     }
@@ -112,7 +115,8 @@ impl Station {
                 journal.gap(proto::Gap { end_ns: Some(now.ns), ..gap });
             }
             // A CPU that was only held up, as a virtual one can be, keeps its timer.
-            if !is_silent || self.site.totals[0].missed_ns > CONTENDED_NS as i64 || taken.throttled {
+            let has_waited = self.can_be_contended && self.site.totals[0].missed_ns > CONTENDED_NS as i64;
+            if taken.throttled || taken.contended || has_waited {
                 self.timer = None;
             }
             self.mark_hole(now, period_ns, journal);
@@ -201,7 +205,7 @@ impl Station {
                 let Some(reading) = self.site.groups[0].parse(group) else { return };
                 taken.samples += 1;
                 taken.any_idle |= pid == 0;
-                taken.contended |= reading.enabled_ns > reading.running_ns + CONTENDED_NS;
+                taken.contended |= self.can_be_contended && reading.enabled_ns > reading.running_ns + CONTENDED_NS;
                 if !taken.contended && (self.row_ns + 1..until_ns).contains(&monotonic_ns) {
                     // A sample's times are the timer's own, which is younger than its group once replaced.
                     self.site.totals[0].set_counts(reading.counts);

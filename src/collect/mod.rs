@@ -14,7 +14,7 @@ mod sampler;
 mod sink;
 mod source;
 mod sysfs;
-#[cfg(test)]
+#[cfg(all(test, feature = "host"))]
 mod tests;
 mod verdicts;
 

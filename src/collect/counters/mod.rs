@@ -30,7 +30,7 @@ pub fn source(
 }
 
 /// How long each group runs where groups take turns: briefly enough that all run in every period. What follows a
-/// group's last turn is never counted, so turns are shorter while that would be a large share of the recording.
+/// group's last turn is only estimated, so turns are shorter while that would be a large share of the recording.
 fn turn_ns<'a>(domains: impl Iterator<Item = &'a Domain>, period_ns: u64, age_ns: u64) -> Option<u64> {
     let most_groups = domains.filter(|domain| domain.takes_turns).map(|domain| domain.groups.len() as u64).max()?;
     let longest_ns = if age_ns < 5 * SECOND { 2 * MILLISECOND } else { 10 * MILLISECOND };

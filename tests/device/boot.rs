@@ -245,7 +245,7 @@ fn arm_reboot_and_pull_under_busybox_init() {
 
     guest.run("rm -r /system");
     let printed = checked(&mut host(&guest, &blocks[2]));
-    assert!(printed.contains("Boot phases") && printed.contains("Disarmed"), "{printed}");
+    assert!(printed.contains("boot completed") && printed.contains("Disarmed"), "{printed}");
     assert_eq!(fs::read(&trace).unwrap(), fs::read(guest.scratch().join("once.ctap")).unwrap());
     let left = guest.run(files).replace("/var/lib/coretap\n/var/lib/coretap/boot-1.ctap\n", "");
     assert_eq!(left, before);

@@ -13,7 +13,7 @@ use super::sink::Sink;
 use super::source::Source;
 use crate::catalog::Modifiers;
 use crate::error::{Context as _, Error, Result};
-use crate::kernel::{Kernel, Linux};
+use crate::kernel::{Kernel, Linux, clock};
 use crate::machine::{identity, processes};
 use crate::plan::{Context, Findings, Wanted};
 use crate::request::{Request, Scope};
@@ -126,7 +126,9 @@ impl Prepared {
     /// Counting has begun when this returns. `on_end` is called when sampling is over, perhaps more than once.
     pub fn start(self, sink: Box<dyn Sink>, on_end: impl Fn() + Send + Sync + 'static) -> Result<Recording> {
         let pin = self.context.request.pin;
-        let sampler = self.into_sampler(sink.segment_bytes());
+        let cpu_ns = (*self.context.request.scope.as_built() != Scope::OwnProcess).then(clock::process_cpu_ns);
+        let mut sampler = self.into_sampler(sink.segment_bytes());
+        sampler.process_cpu_at_start_ns = cpu_ns;
         Recording::run(sampler, sink, pin, Box::new(on_end)).context("cannot start the recording")
     }
 }

@@ -220,7 +220,7 @@ fn deliver(outbox: &Outbox, sink: &mut dyn Sink) -> io::Result<()> {
     sink.write(&outbox.bytes[done..])
 }
 
-/// Adds a thread's CPU time to the recording's. The process's would include an app's own.
+/// Adds a thread's CPU time to the recording's. Inside an app, the process's would include the app's own.
 #[derive(Default)]
 struct CpuMeter {
     charged_ns: u64,

@@ -80,6 +80,8 @@ pub struct Sampler {
     status: proto::Status,
     /// CPU time of the threads that sample, kept up by them.
     pub cpu_ns: u64,
+    /// Set where the whole process is the recorder, with its link and a boot's watchers.
+    pub process_cpu_at_start_ns: Option<u64>,
     ended: bool,
 }
 
@@ -111,6 +113,7 @@ impl Sampler {
             flushed_ns: now.ns,
             status: proto::Status::default(),
             cpu_ns: 0,
+            process_cpu_at_start_ns: None,
             ended: false,
         };
         sampler.status.clocks = Some(sampler.clocks());
@@ -315,7 +318,8 @@ impl Sampler {
 
     fn write_status(&mut self) {
         self.status.clocks = Some(self.clocks());
-        self.status.cpu_ns = self.cpu_ns;
+        self.status.cpu_ns =
+            self.process_cpu_at_start_ns.map_or(self.cpu_ns, |start| clock::process_cpu_ns().saturating_sub(start));
         let awake_ns = self.now.monotonic_ns() - self.journal.header.start.unwrap_or_default().monotonic_ns;
         self.status.ticks = awake_ns / self.shortest_period_ns;
         let late_ticks = self.sources.iter().map(|one| one.source.late_ticks()).fold(self.status.late_ticks, u64::max);

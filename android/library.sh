@@ -52,12 +52,13 @@ build_device_library() {
   publish "$CROSS_DIR/$target/device/libcoretap.so" "$DIST/jni/$abi/libcoretap.so"
 }
 
-# For a JVM or a C program on this machine, if it runs Linux.
+# For a JVM or a C program on this machine, if it runs Linux. It is built as the devices' are, with the same std.
 build_host_library() {
   [[ $(uname) == Linux ]] || return 0
-  CARGO_TARGET_DIR=$CROSS_DIR cargo rustc --locked "${LIBRARY_OPTIONS[@]}" -- \
-    -Clink-arg=-Wl,-znodelete,-soname=libcoretap.so
-  publish "$CROSS_DIR/device/libcoretap.so" "$DIST/host/libcoretap.so"
+  local target
+  target=$(rustc --print host-tuple)
+  cross_cargo "$target" rustc "${LIBRARY_OPTIONS[@]}" -- -Clink-arg=-Wl,-znodelete,-soname=libcoretap.so
+  publish "$CROSS_DIR/$target/device/libcoretap.so" "$DIST/host/libcoretap.so"
 }
 
 # make_sysroot FOLDER ZIG_TARGET [CFLAG...]: what the linker would take from an NDK. That is a stand-in for each of

@@ -10,7 +10,7 @@ build_release() {
   fi
   build_agents
   build_app
-  name=$("$tool" --version | tr ' ' -)-$(rustc -vV | sed -n 's/^host: //p')
+  name=$("$tool" --version | tr ' ' -)-$(rustc --print host-tuple)
   folder=$DIST/$name
   rm -rf "$folder"
   mkdir -p "$folder"/{bin,include,share/coretap,share/doc/coretap}

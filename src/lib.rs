@@ -1,7 +1,7 @@
 //! Records CPU frequency, perf counters and memory on Android and Linux, and reads the traces back.
 
-// What only the programs use is dead in a build without them. The default build still finds code that nothing uses.
-#![cfg_attr(not(feature = "agent"), allow(dead_code, unused_imports))]
+// Each smaller build leaves some shared code dead. The default build on Linux still finds code that nothing uses.
+#![cfg_attr(not(all(feature = "host", collector)), allow(dead_code, unused_imports))]
 
 mod catalog;
 #[cfg(feature = "agent")]

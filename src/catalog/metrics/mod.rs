@@ -1,5 +1,4 @@
 //! Derived metrics. One table says what each needs, and drives both counter grouping and reports.
-#![cfg_attr(not(feature = "host"), allow(dead_code, reason = "a device needs only each metric's operands"))]
 
 mod formula;
 mod parser;

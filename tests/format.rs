@@ -69,6 +69,29 @@ fn the_python_example_reads_the_golden_traces() {
 }
 
 #[test]
+fn a_stream_that_ends_waiting_for_its_turn_gets_a_closing_row() {
+    const TURN: i64 = 1_000_000;
+    let mut writer = Writer::new(1, synthetic::header(&[(None, "misses", "count")]));
+    // Each ends with this many turns missed: a few, too many, and a few without ever having run.
+    for (id, (ran, missed)) in (0..).zip([(TURN, 3), (TURN, 2001), (0, 3), (TURN, 5)]) {
+        writer.define(vec![synthetic::stream(id, proto::Source::Perf, &[0], Some(id), true)]);
+        for tick in 1..=5 {
+            writer.rows(id, &[&[golden::at(tick), tick * ran / 100_000, tick * ran, 0]]);
+        }
+        writer.rows(id, &[&[golden::at(6), 5 * ran / 100_000, 5 * ran, missed * TURN]]);
+    }
+    writer.record(Body::Streams(proto::Streams { ended: vec![0], ..Default::default() }));
+    let closing_rows = |folder: &tempfile::TempDir| -> Vec<_> {
+        let rows = support::decode(folder.path().join("t.ctap")).into_iter().filter(|row| row.status == "estimated");
+        rows.map(|row| (row.cpu.unwrap(), row.value.unwrap(), row.coverage.unwrap())).collect()
+    };
+    assert_eq!(closing_rows(&golden::folder_with(&writer.bytes)), [(0, 30, 0.625)], "a cut closes nothing");
+    let folder = golden::folder_with(&writer.record(Body::End(Default::default())).bytes);
+    assert_eq!(closing_rows(&folder), [(0, 30, 0.625), (3, 50, 0.5)]);
+    python_gives_the_values_of_decode(&folder.path().join("t.ctap"));
+}
+
+#[test]
 fn protoc_reads_the_golden_traces() {
     if support::have_program("protoc") {
         for name in GOLDEN {

@@ -53,7 +53,7 @@ class Stream:
         self.events = [header.events[column.event] for column in definition.columns]
         kinds = enumerate((event.kind for event in self.events), 1)
         self.counters = [at for at, kind in kinds if kind == schema.Event.KIND_COUNTER]
-        self.base = self.previous = list(definition.start)
+        self.origin = self.base = self.previous = list(definition.start)
 
     def values(self, time_ns: int, numbers: list[int] | None, status: str) -> Values:
         for at, (column, event) in enumerate(zip(self.definition.columns, self.events)):
@@ -72,6 +72,7 @@ class Stream:
             return self.values(row[0], None, "not_counted")
         self.base = row
         if went_back:
+            self.origin = row
             return self.values(row[0], None, "gap")
         numbers = []
         for at, column in enumerate(self.definition.columns, 1):
@@ -80,6 +81,15 @@ class Stream:
                 number = int(number * ((running + missed) / running) + 0.5)
             numbers.append(number)
         return self.values(row[0], numbers, "estimated" if missed > 0 else "ok")
+
+    def close(self) -> Values:
+        if self.definition.scheduled and len(self.counters) == len(self.events):
+            _, *counted, ran, _ = (now - first for now, first in zip(self.base, self.origin))
+            missed = self.previous[-1] - self.base[-1]
+            if ran > 0 and 0 < missed <= 2_000_000_000:
+                scales = (column.multiplier or 1 for column in self.definition.columns)
+                numbers = [int(n * by * (missed / ran) + 0.5) for n, by in zip(counted, scales)]
+                yield from self.values(self.previous[0], numbers, "estimated")
 
 
 def annotations(header: Any, body: Any) -> Values:
@@ -115,7 +125,8 @@ def read(data: bytes) -> Values:
                         if definition.period_ns == 0 and definition.start and not stream.counters:
                             yield from stream.take(list(definition.start))
                 for number in record.streams.ended:
-                    streams.pop(number, None)
+                    if number in streams:
+                        yield from streams.pop(number).close()
             case "samples":
                 for batch in record.samples.batches:
                     for row in rows(batch):
@@ -129,7 +140,8 @@ def read(data: bytes) -> Values:
             case "annotations":
                 yield from annotations(header, record.annotations)
             case "end":
-                streams = {}
+                for number in sorted(streams):
+                    yield from streams.pop(number).close()
 
 
 if __name__ == "__main__":

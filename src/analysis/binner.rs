@@ -17,7 +17,7 @@ use crate::trace::proto::{self, event::Kind, gap::Cause};
 pub const MOST_APP_COUNTERS: usize = 1000;
 /// How long after the periodic rows of the same time a row that reports a change may arrive.
 const CHANGE_DELAY_NS: u64 = 500_000_000;
-/// How long a counter may be waiting its turn on the hardware. Windows stay open for it.
+/// How long windows stay open for a counter that is waiting its turn on the hardware.
 const TURN_WAIT_NS: u64 = 2_000_000_000;
 
 #[derive(Clone, Default)]
@@ -33,9 +33,6 @@ struct Layout {
     valued_ns: u64,
     /// What the counters have missed since then.
     uncounted_ns: u64,
-    /// Each hardware counter's sum so far, and the time that those sums stand for.
-    sums: Vec<i64>,
-    summed_ns: u64,
     /// When the device last woke from suspend.
     awake_ns: u64,
 }
@@ -85,29 +82,6 @@ impl Layout {
     /// Says the same of every counter.
     fn note(&self, span: Range<u64>, count: Count, windows: &mut Windows) {
         windows.add(not_empty(span), self.counters.iter().map(|&(_, key)| (key, Amount::Count(count))));
-    }
-
-    fn sum_up(&mut self, row: &Row) {
-        self.sums.resize(self.counters.len(), 0);
-        for (sum, &(column, _)) in self.sums.iter_mut().zip(&self.counters) {
-            *sum = sum.saturating_add(row.values[column]);
-        }
-        let due_ns = row.running_ns.saturating_add(row.missed_ns).saturating_add(self.uncounted_ns);
-        self.summed_ns = self.summed_ns.saturating_add(due_ns);
-    }
-
-    /// No row makes up for the time after a group's last turn, so its mean rate does, unless the group was shut out.
-    fn close_counts(&self, windows: &mut Windows) {
-        let (Some(row_ns), uncounted_ns @ 1..) = (self.row_ns, self.uncounted_ns) else { return };
-        let tail = not_empty(self.valued_ns..row_ns);
-        if self.summed_ns == 0 || uncounted_ns > TURN_WAIT_NS {
-            return self.note(tail, Count { uncounted_ns, ..Count::default() }, windows);
-        }
-        let share = uncounted_ns as f64 / self.summed_ns as f64;
-        let estimate = |(&sum, &(_, key)): (&i64, &(usize, usize))| {
-            (key, Amount::Count(Count { sum: (sum as f64 * share).round() as i64, ..Count::default() }))
-        };
-        windows.add(tail, self.sums.iter().zip(&self.counters).map(estimate));
     }
 }
 
@@ -292,9 +266,6 @@ impl Visitor for Binner {
                         (key, Amount::Count(Count { sum: row.values[column], ..count }))
                     };
                     self.windows.add(span, layout.counters.iter().map(amount));
-                    if running_ns > 0 {
-                        layout.sum_up(row);
-                    }
                 }
                 if !layout.gauges.is_empty() {
                     layout.read(time, row.values, &mut self.windows);
@@ -307,7 +278,9 @@ impl Visitor for Binner {
 
     fn end_stream(&mut self, stream: &Stream) -> io::Result<()> {
         let Some(layout) = self.layouts[stream.slot].take() else { return Ok(()) };
-        layout.close_counts(&mut self.windows);
+        if let (Some(row_ns), uncounted_ns @ 1..) = (layout.row_ns, layout.uncounted_ns) {
+            layout.note(layout.valued_ns..row_ns, Count { uncounted_ns, ..Count::default() }, &mut self.windows);
+        }
         if let Some(tid) = stream.tid.filter(|_| self.by_thread) {
             self.keys.thread_names.insert(tid, stream.task_name.clone());
         }

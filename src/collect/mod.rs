@@ -14,7 +14,7 @@ mod sampler;
 mod sink;
 mod source;
 mod sysfs;
-#[cfg(all(test, feature = "host"))]
+#[cfg(test)]
 mod tests;
 mod verdicts;
 

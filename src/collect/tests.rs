@@ -8,13 +8,11 @@ use std::sync::Arc;
 use tempfile::TempDir;
 
 use super::{Ending, Prepared};
-use crate::analysis::Query;
-use crate::analysis::summary::Summariser;
 use crate::kernel::Kernel;
 use crate::kernel::clock::MILLISECOND;
 use crate::kernel::simulated::{FIRST_PMU_TYPE, Pmu, Simulated, TASK, World};
 use crate::request::{Request, Scope};
-use crate::{Reader, Status, Value, series};
+use crate::{Reader, Status, Value};
 
 /// By generic config.
 const EVENTS: [&str; 9] = [
@@ -73,14 +71,14 @@ fn any_machine(random: &mut fastrand::Rng, counters: Range<usize>) -> Machine {
     Machine { kernel: Simulated::new(pmus, random.bool()), root, cpus }
 }
 
-/// The trace of a task that runs for `milliseconds`, with a call of `each_step` in each.
+/// Records a task for `milliseconds`, with a call of `each_step` in each.
 fn record(
     machine: &Machine,
     events: &str,
     counters: Option<usize>,
     milliseconds: u64,
     mut each_step: impl FnMut(&mut World, u64),
-) -> Vec<u8> {
+) -> Vec<Value> {
     let root = machine.root.path().to_owned();
     let request = Request { scope: Scope::Command(TASK), root, counters, ..Request::new(events).unwrap() };
     let mut prepared = Prepared::plan(Arc::new(machine.kernel.clone()), request, false).unwrap();
@@ -97,19 +95,12 @@ fn record(
     }
     machine.kernel.world().has_execed = false;
     sampler.finish(Ending::default());
-    sampler.outbox.bytes
+    Reader::new(&sampler.outbox.bytes[..]).map(Result::unwrap).collect()
 }
 
-fn values(trace: &[u8]) -> Vec<Value> {
-    Reader::new(trace).map(Result::unwrap).collect()
-}
-
-/// Each event's total as a report gives it, and its truth.
-fn totals(machine: &Machine, trace: &[u8]) -> BTreeMap<&'static str, (i64, i64)> {
-    let mut summariser = Summariser::new(&Query::default());
-    series::read(trace, &mut summariser).unwrap();
-    let counters = summariser.finish().total.counters;
-    let total = |event| counters.iter().find(|counter| counter.name.text == event).and_then(|it| it.sum).unwrap_or(0);
+/// Each event's total and its truth.
+fn totals(machine: &Machine, values: &[Value]) -> BTreeMap<&'static str, (i64, i64)> {
+    let total = |event| values.iter().filter(|value| value.event == event).filter_map(|value| value.value).sum();
     let pair = |(&config, &truth): (&u64, &u64)| {
         (EVENTS[config as usize], (total(EVENTS[config as usize]), truth as i64 / 1000))
     };
@@ -132,9 +123,9 @@ fn steady_work_is_within_two_percent_under_migration_and_unequal_rotation() {
         let random = &mut fastrand::Rng::with_seed(seed);
         let machine = any_machine(random, 2..7);
         let limit = (seed % 3 == 0).then(|| random.usize(2..4));
-        let trace = record(&machine, "hw", limit, 5000, migrate(random, machine.cpus));
-        estimates += values(&trace).iter().filter(|value| value.status == Status::Estimated).count();
-        for (event, (total, truth)) in totals(&machine, &trace) {
+        let values = record(&machine, "hw", limit, 5000, migrate(random, machine.cpus));
+        estimates += values.iter().filter(|value| value.status == Status::Estimated).count();
+        for (event, (total, truth)) in totals(&machine, &values) {
             assert!(
                 total.abs_diff(truth) as f64 <= 0.02 * truth as f64,
                 "seed {seed}: {event} is {total}, not {truth}"
@@ -150,9 +141,9 @@ fn a_short_run_makes_up_for_the_time_after_a_groups_last_turn() {
     let mut ended_uncounted = 0;
     for seed in 0..20 {
         let machine = any_machine(&mut fastrand::Rng::with_seed(seed), 2..4);
-        let trace = record(&machine, "hw", None, 112, |_, _| {});
-        ended_uncounted += values(&trace).iter().filter(|value| value.status == Status::NotCounted).count();
-        for (event, (total, truth)) in totals(&machine, &trace) {
+        let values = record(&machine, "hw", None, 112, |_, _| {});
+        ended_uncounted += values.iter().filter(|value| value.status == Status::NotCounted).count();
+        for (event, (total, truth)) in totals(&machine, &values) {
             assert!(total.abs_diff(truth) < truth as u64 / 1000, "seed {seed}: {event} is {total}, not {truth}");
         }
     }
@@ -164,9 +155,9 @@ fn uncontended_counts_are_exact_wherever_the_task_goes() {
     for seed in 0..20 {
         let random = &mut fastrand::Rng::with_seed(seed);
         let machine = any_machine(random, 9..10);
-        let trace = record(&machine, "hw", None, 2000, migrate(random, machine.cpus));
-        assert!(values(&trace).iter().all(|value| value.status == Status::Ok), "seed {seed}");
-        for (event, (total, truth)) in totals(&machine, &trace) {
+        let values = record(&machine, "hw", None, 2000, migrate(random, machine.cpus));
+        assert!(values.iter().all(|value| value.status == Status::Ok), "seed {seed}");
+        for (event, (total, truth)) in totals(&machine, &values) {
             // Each CPU's counter drops its own fraction of an event.
             assert!(total.abs_diff(truth) <= machine.cpus.into(), "seed {seed}: {event} is {total}, not {truth}");
         }
@@ -176,15 +167,14 @@ fn uncontended_counts_are_exact_wherever_the_task_goes() {
 #[test]
 fn counters_taken_in_mid_run_give_no_zero_and_are_made_up_for() {
     let machine = any_machine(&mut fastrand::Rng::with_seed(1), 2..3);
-    let trace = record(&machine, "ipc", None, 5000, |world, step| match step {
+    let values = record(&machine, "ipc", None, 5000, |world, step| match step {
         1000 => world.pmus[0].held += 1,
         2000 => world.pmus[0].held -= 1,
         _ => {}
     });
-    let values = values(&trace);
     let of_the_task = |value: &&Value| value.event == EVENTS[0] && (value.pmu == "armv8_10" || value.cpu == Some(0));
     assert!(values.iter().filter(of_the_task).filter(|value| value.status == Status::NotCounted).count() >= 4);
     assert!(values.iter().filter(of_the_task).rev().skip(1).all(|value| value.value != Some(0)));
-    let (total, truth) = totals(&machine, &trace)[EVENTS[0]];
+    let (total, truth) = totals(&machine, &values)[EVENTS[0]];
     assert!(total.abs_diff(truth) < truth as u64 / 1000, "{total}, not {truth}");
 }

@@ -104,8 +104,11 @@ impl Decoder {
     }
 
     fn close(&mut self, end: Option<&proto::End>, visitor: &mut impl Visitor) -> io::Result<()> {
-        let Some(recording) = self.recording.take() else { return Ok(()) };
-        for open in recording.streams.values() {
+        let Some(mut recording) = self.recording.take() else { return Ok(()) };
+        for open in recording.streams.values_mut() {
+            if let Some(row) = open.scaler.closing_row().filter(|_| end.is_some()) {
+                visitor.row(&open.stream, &row)?;
+            }
             visitor.end_stream(&open.stream)?;
         }
         if end.is_none() {
@@ -188,7 +191,10 @@ impl Recording {
     fn take_streams(&mut self, streams: &mut proto::Streams, visitor: &mut impl Visitor) -> Result<(), Fault> {
         let outcome = use_each(&mut streams.defined, |definition| self.define(definition, visitor));
         for id in &streams.ended {
-            if let Some(OpenStream { stream, text_bytes, .. }) = self.streams.remove(id) {
+            if let Some(OpenStream { stream, mut scaler, text_bytes }) = self.streams.remove(id) {
+                if let Some(row) = scaler.closing_row() {
+                    visitor.row(&stream, &row)?;
+                }
                 self.free_slots.push(stream.slot);
                 self.columns -= stream.series.len();
                 self.text_bytes -= text_bytes;

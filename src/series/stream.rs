@@ -3,6 +3,9 @@
 use crate::trace::limits;
 use crate::trace::proto::{self, Source, event::Kind};
 
+/// A group that has waited longer than this for its turn was shut out, and nothing is assumed of that time.
+const LONGEST_WAIT_NS: i64 = 2_000_000_000;
+
 #[derive(Clone)]
 pub struct Stream {
     /// Small, and used again once the stream has ended.
@@ -78,7 +81,10 @@ pub(super) struct Scaler {
     counters: Vec<bool>,
     /// The latest stored row that gave values.
     base: Vec<i64>,
-    /// `missed_ns` of the latest stored row.
+    /// The start row, or the latest that went back.
+    origin: Vec<i64>,
+    /// The time and `missed_ns` of the latest stored row.
+    time_ns: u64,
     missed_ns: i64,
     values: Vec<i64>,
     raw: Vec<i64>,
@@ -121,6 +127,8 @@ pub(super) fn define(
         multipliers: columns.iter().map(|column| column.multiplier.clamp(1, i64::MAX as u64) as i64).collect(),
         counters,
         base: definition.start.clone(),
+        origin: definition.start.clone(),
+        time_ns: 0,
         missed_ns: if definition.scheduled { definition.start[width - 1] } else { 0 },
         values: vec![0; columns.len()],
         raw: vec![0; columns.len()],
@@ -150,7 +158,7 @@ impl Scaler {
             running = stored[running_at].saturating_sub(self.base[running_at]);
             missed = stored[missed_at].saturating_sub(self.base[missed_at]);
             newly_missed = stored[missed_at].saturating_sub(self.missed_ns);
-            self.missed_ns = stored[missed_at];
+            (self.time_ns, self.missed_ns) = (time_ns, stored[missed_at]);
         }
 
         let mut went_back = running < 0 || missed < 0 || newly_missed < 0;
@@ -176,6 +184,9 @@ impl Scaler {
         if status != Status::NotCounted {
             self.base.copy_from_slice(stored);
         }
+        if went_back {
+            self.origin.clone_from(&self.base);
+        }
         Row {
             time_ns,
             since_ns,
@@ -186,5 +197,33 @@ impl Scaler {
             values: if matches!(status, Status::Ok | Status::Estimated) { &self.values } else { &[] },
             raw: &self.raw,
         }
+    }
+
+    /// For a stream that has ended. No stored row makes up for the time after its last turn, so its mean rate does.
+    pub fn closing_row(&mut self) -> Option<Row<'_>> {
+        if !self.scheduled || self.counters.contains(&false) {
+            return None;
+        }
+        let since_origin = |at: usize| self.base[at].saturating_sub(self.origin[at]);
+        let (running, missed) =
+            (since_origin(self.width - 2), self.missed_ns.saturating_sub(self.base[self.width - 1]));
+        if running <= 0 || !(1..=LONGEST_WAIT_NS).contains(&missed) {
+            return None;
+        }
+        let all_missed = since_origin(self.width - 1).saturating_add(missed);
+        for column in 0..self.values.len() {
+            let growth = since_origin(1 + column).saturating_mul(self.multipliers[column]);
+            self.values[column] = (growth as f64 * (missed as f64 / running as f64) + 0.5) as i64;
+        }
+        Some(Row {
+            time_ns: self.time_ns,
+            since_ns: self.base[0].max(0) as u64,
+            status: Status::Estimated,
+            running_ns: 0,
+            missed_ns: 0,
+            coverage: running as f64 / (running as f64 + all_missed as f64),
+            values: &self.values,
+            raw: &self.raw,
+        })
     }
 }

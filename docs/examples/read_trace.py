@@ -140,8 +140,10 @@ def read(data: bytes) -> Values:
             case "annotations":
                 yield from annotations(header, record.annotations)
             case "end":
-                for number in sorted(streams):
-                    yield from streams.pop(number).close()
+                if record.end.reason != schema.End.REASON_REPAIRED:
+                    for number in sorted(streams):
+                        yield from streams[number].close()
+                streams = {}
 
 
 if __name__ == "__main__":

@@ -123,7 +123,7 @@ impl<W: Write> Visitor for Rewriter<W> {
 
     fn end(&mut self, _: &proto::Header, end: Option<&proto::End>) -> io::Result<()> {
         self.write_loss()?;
-        let reason = proto::end::Reason::Stopped.into();
+        let reason = proto::end::Reason::Repaired.into();
         self.write(&Body::End(end.copied().unwrap_or(proto::End {
             time_ns: self.latest_ns,
             reason,

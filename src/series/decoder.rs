@@ -105,8 +105,9 @@ impl Decoder {
 
     fn close(&mut self, end: Option<&proto::End>, visitor: &mut impl Visitor) -> io::Result<()> {
         let Some(mut recording) = self.recording.take() else { return Ok(()) };
+        let is_whole = end.is_some_and(|end| end.reason() != proto::end::Reason::Repaired);
         for open in recording.streams.values_mut() {
-            if let Some(row) = open.scaler.closing_row().filter(|_| end.is_some()) {
+            if let Some(row) = open.scaler.closing_row().filter(|_| is_whole) {
                 visitor.row(&open.stream, &row)?;
             }
             visitor.end_stream(&open.stream)?;

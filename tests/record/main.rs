@@ -42,8 +42,10 @@ impl Running {
 
     /// Returns once `trace.ctap` is being written.
     fn record(folder: impl AsRef<Path>, flags: &[&str]) -> Running {
-        let running = Running::spawn(support::coretap(&folder, &["record"]).args(flags));
-        wait_until("the trace to begin", || size(folder.as_ref().join("trace.ctap")) > 0);
+        let mut running = Running::spawn(support::coretap(&folder, &["record"]).args(flags));
+        let has_begun = || size(folder.as_ref().join("trace.ctap")) > 0;
+        wait_until("the trace to begin", || has_begun() || running.child().try_wait().unwrap().is_some());
+        assert!(has_begun(), "{:?}", running.finish());
         running
     }
 

@@ -87,6 +87,19 @@ fn retry(site: &mut Site, mut error: io::Error, is_last: bool) -> io::Result<()>
     Err(error)
 }
 
+/// The kernel refuses a group's next member once its leader is no longer the thread's. That happens if the thread has
+/// just forked and swapped counters with its child (EINVAL), or has just ended (ENODEV, and ESRCH on the next try).
+fn despite_races<T>(open: impl Fn() -> io::Result<T>) -> io::Result<T> {
+    const RETRIES: usize = 100;
+    for _ in 0..RETRIES {
+        match open() {
+            Err(error) if matches!(error.raw_os_error(), Some(libc::EINVAL | libc::ENODEV)) => {}
+            outcome => return outcome,
+        }
+    }
+    open()
+}
+
 pub struct Subject {
     meters: Vec<Meter>,
     /// The time that its threads had run at the latest read.
@@ -112,7 +125,7 @@ impl Subject {
                 };
                 lane.places.iter().map(open).collect()
             };
-            match lanes.iter().map(sites_in).collect::<io::Result<Vec<_>>>() {
+            match despite_races(|| lanes.iter().map(sites_in).collect::<io::Result<Vec<_>>>()) {
                 Ok(sites) => meters.iter_mut().zip(sites).for_each(|(meter, sites)| meter.sites.extend(sites)),
                 Err(error) if has_ended(&error) => {}
                 Err(error) => return Err(error),

@@ -82,9 +82,9 @@ find_zig() {
 
 # zig_linker ZIG_TARGET: prints the path of a script that links for that target.
 zig_linker() {
-  local zig script=$CROSS_DIR/$1-cc
+  local zig script=$TOOLS/$1-cc
   zig=$(find_zig) || return
-  mkdir -p "$CROSS_DIR"
+  mkdir -p "$TOOLS"
   cat >"$script.$$" <<SCRIPT
 #!/bin/sh
 # zig must supply the default libraries, and rejects the erratum flag that rustc passes.

@@ -8,7 +8,9 @@ use crate::support::recipe::{blocks, run_in};
 
 fn run(guest: &Guest, block: &str, new: &str) -> Output {
     let mut shell = guest.host_command("sh");
-    shell.envs([("BENCHMARK", THIRTEEN_THOUSAND), ("BASE", "work inject 3 1000"), ("NEW", new)]);
+    // Without work to dwarf them, an emulated exec and exit look like time that the counters missed.
+    shell.envs([("BASE", "work inject 3 1000"), ("NEW", new)].map(|(name, work)| (name, format!("{work} spin 250"))));
+    shell.env("BENCHMARK", THIRTEEN_THOUSAND);
     run_in(&mut shell, guest.scratch(), &format!("exec 2>&1\n{block}")).output().unwrap()
 }
 

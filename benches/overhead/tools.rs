@@ -92,7 +92,7 @@ impl Running {
     }
 
     /// Each must have lasted until now, or it measured nothing.
-    pub fn stop(&mut self, signal: Signal) {
+    pub fn stop(&mut self, mut signal: Signal) {
         while let Some(mut process) = self.processes.pop() {
             assert!(process.try_wait().unwrap().is_none(), "a tool ended early");
             // perf leaves its command running.
@@ -102,6 +102,8 @@ impl Running {
                 let _ = kill_process(Pid::from_raw(child.parse().unwrap()).unwrap(), Signal::TERM);
             }
             process.wait().unwrap();
+            // The rest are daemons, which ignore SIGINT if a shell started us in the background.
+            signal = Signal::KILL;
         }
     }
 }

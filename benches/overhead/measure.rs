@@ -15,12 +15,13 @@ const WARM_UP: Duration = Duration::from_millis(800);
 const SLICE: Duration = Duration::from_millis(1200);
 const SLICES: u32 = 3;
 pub const ROUNDS: usize = 5;
+/// In a virtual machine, busy loops lose more to chance than to any of these tools.
+const BUSY_ROUNDS: usize = 31;
 
 #[derive(Clone, Copy, Default)]
 pub struct Cost {
     /// A tick.
     pub own_us: f64,
-    pub stolen_us: f64,
     pub bytes: f64,
     /// A second.
     pub wakeups: f64,
@@ -90,13 +91,12 @@ pub fn stolen_from_busy_loops() -> Duration {
     })
 }
 
-fn once(tool: &Tool, period_ms: u64, is_busy: bool) -> Cost {
+fn once(tool: &Tool, period_ms: u64) -> Cost {
     let mut running = tool.start(period_ms);
     let started = Instant::now();
     thread::sleep(WARM_UP);
     let (before, interrupts, began) = (usage(&running), interrupts_on_last_cpu(), Instant::now());
-    let slice = |_| if is_busy { stolen_from_busy_loops().as_secs_f64() } else { (thread::sleep(SLICE), 0.0).1 };
-    let stolen = median((0..SLICES).map(slice));
+    thread::sleep(SLICE * SLICES);
     let (seconds, interrupts, after) =
         (began.elapsed().as_secs_f64(), interrupts_on_last_cpu() - interrupts, usage(&running));
     let (resident_mib, lasted, period) =
@@ -104,7 +104,6 @@ fn once(tool: &Tool, period_ms: u64, is_busy: bool) -> Cost {
     running.stop(Signal::INT);
     Cost {
         own_us: (after[0] - before[0]) as f64 / 1e3 / (seconds / period),
-        stolen_us: stolen * 1e6 / (SLICE.as_secs_f64() / period),
         bytes: fs::metadata(running.output()).map_or(0, |file| file.len()) as f64 / (lasted / period),
         wakeups: (after[1] - before[1]) as f64 / seconds,
         interrupts_on_last_cpu: interrupts as f64 / seconds,
@@ -113,18 +112,45 @@ fn once(tool: &Tool, period_ms: u64, is_busy: bool) -> Cost {
 }
 
 /// Runs the tools in turn, again and again, and gives the medians of each.
-pub fn interleaved<const N: usize>(tools: &[Tool; N], period_ms: u64, is_busy: bool) -> [Cost; N] {
-    let rounds: Vec<[Cost; N]> =
-        (0..ROUNDS).map(|_| tools.each_ref().map(|tool| once(tool, period_ms, is_busy))).collect();
+pub fn interleaved<const N: usize>(tools: &[Tool; N], period_ms: u64) -> [Cost; N] {
+    let rounds: Vec<[Cost; N]> = (0..ROUNDS).map(|_| tools.each_ref().map(|tool| once(tool, period_ms))).collect();
     std::array::from_fn(|tool| {
         let of = |measure: fn(&Cost) -> f64| median(rounds.iter().map(|round| measure(&round[tool])));
         Cost {
             own_us: of(|cost| cost.own_us),
-            stolen_us: of(|cost| cost.stolen_us),
             bytes: of(|cost| cost.bytes),
             wakeups: of(|cost| cost.wakeups),
             interrupts_on_last_cpu: of(|cost| cost.interrupts_on_last_cpu),
             resident_mib: of(|cost| cost.resident_mib),
         }
+    })
+}
+
+/// Microseconds a tick, with their standard error.
+#[derive(Clone, Copy)]
+pub struct Total {
+    pub us: f64,
+    pub error_us: f64,
+}
+
+/// What busy loops lose to each tool, beyond what they lose in the same round to none.
+pub fn totals<const N: usize>(tools: &[Tool; N], period_ms: u64) -> [Total; N] {
+    let stolen_us = |tool: &Tool| {
+        let mut running = tool.start(period_ms);
+        thread::sleep(WARM_UP);
+        let stolen = stolen_from_busy_loops();
+        running.stop(Signal::INT);
+        stolen.div_duration_f64(SLICE) * period_ms as f64 * 1e3
+    };
+    let round = |_| {
+        let (before, with_tools) = (stolen_us(&Tool::Nothing), tools.each_ref().map(stolen_us));
+        with_tools.map(|us| us - before)
+    };
+    let rounds: Vec<[f64; N]> = (0..BUSY_ROUNDS).map(round).collect();
+    std::array::from_fn(|tool| {
+        let us = median(rounds.iter().map(|round| round[tool]));
+        let deviation = median(rounds.iter().map(|round| (round[tool] - us).abs()));
+        // For a normal spread, sigma is 1.483 median deviations, and a median errs 1.253 times as much as a mean.
+        Total { us, error_us: 1.483 * 1.253 * deviation / (BUSY_ROUNDS as f64).sqrt() }
     })
 }

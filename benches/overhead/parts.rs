@@ -9,7 +9,7 @@ use coretap::{Reader, Value};
 use rustix::process::Signal;
 use rustix::time::{ClockId, clock_gettime};
 
-use crate::measure::{self, ROUNDS, interleaved, median};
+use crate::measure::{self, ROUNDS, Total, interleaved, median, totals};
 use crate::tools::{Running, Tool};
 
 const PARTS: [(&str, fn()); 9] = [
@@ -55,6 +55,21 @@ fn against(work: &str, measure: &str, ours: f64, (peer, theirs): (&str, f64), mo
     );
 }
 
+fn total_against(work: &str, ours: Total, (peer, theirs): (&str, Total), most: f64) {
+    let (excess, error) = (ours.us - most * theirs.us, ours.error_us.hypot(most * theirs.error_us));
+    let verdict = match excess / error {
+        ..=-2.0 => "",
+        2.0.. => " **missed**",
+        _ => " **within noise**",
+    };
+    let [ratio, ours, theirs] = [
+        format!("{:.2}", ours.us / theirs.us),
+        format!("{:.0} ± {:.0}", ours.us, ours.error_us),
+        format!("{:.0} ± {:.0}", theirs.us, theirs.error_us),
+    ];
+    println!("| {work} | total µs | {ours} | {theirs} {peer} | {ratio} | at most {most:.2}{verdict} |");
+}
+
 fn alone(work: &str, measure: &str, ours: f64, target: Option<(&str, bool)>) {
     let target = target.map(|(target, is_met)| format!("{target}{}", if is_met { "" } else { " **missed**" }));
     println!("| {work} | {measure} | {ours:.1} | | | {} |", target.unwrap_or_default());
@@ -76,7 +91,7 @@ const SOFTWARE: &str = "8 software events, system-wide";
 
 fn software() {
     let [ring, polled, perf] =
-        interleaved(&[coretap("-e sw"), coretap("-e sw --poll"), Tool::PerfStat("-a -A".into())], 10, false);
+        interleaved(&[coretap("-e sw"), coretap("-e sw --poll"), Tool::PerfStat("-a -A".into())], 10);
     against(SOFTWARE, "own µs", ring.own_us, ("perf stat", perf.own_us), 0.25);
     against("the same with `--poll`", "own µs", polled.own_us, ("perf stat", perf.own_us), 0.8);
     alone(SOFTWARE, "wake-ups a second", ring.wakeups, Some(("at most 5", ring.wakeups <= 5.0)));
@@ -85,16 +100,13 @@ fn software() {
 }
 
 fn total() {
-    let [none, ours, stat, record] =
-        interleaved(&[Tool::Nothing, coretap("-e sw"), Tool::PerfStat("-a -A".into()), Tool::PerfRecord], 10, true);
-    let [ours, stat, record] = [ours, stat, record].map(|cost| cost.stolen_us - none.stolen_us);
-    against(SOFTWARE, "total µs", ours, ("perf stat", stat), 0.5);
-    against(SOFTWARE, "total µs", ours, ("perf record", record), 1.25);
-    alone("no tool", "µs taken off each total", none.stolen_us, None);
+    let [ours, stat, record] = totals(&[coretap("-e sw"), Tool::PerfStat("-a -A".into()), Tool::PerfRecord], 10);
+    total_against(SOFTWARE, ours, ("perf stat", stat), 0.5);
+    total_against(SOFTWARE, ours, ("perf record", record), 1.25);
 }
 
 fn idle() {
-    let costs = interleaved(&[Tool::Nothing, coretap("-e sw --pin 0"), coretap("-e sw --pin 0 --poll")], 10, false);
+    let costs = interleaved(&[Tool::Nothing, coretap("-e sw --pin 0"), coretap("-e sw --pin 0 --poll")], 10);
     let [none, ring, polled] = costs.map(|cost| cost.interrupts_on_last_cpu);
     against(SOFTWARE, "interrupts a second on an idle CPU", ring - none, ("`--poll`", polled - none), 1.0);
 }
@@ -102,20 +114,14 @@ fn idle() {
 fn table() {
     let tools =
         [coretap("-e mem"), Tool::Perfetto, coretap("-e sw"), coretap("-e all"), Tool::PerfStat("-a -A".into())];
-    let [memory, perfetto, eight, all, perf] = interleaved(&tools, 10, false);
+    let [memory, perfetto, eight, all, perf] = interleaved(&tools, 10);
     against("meminfo", "own µs", memory.own_us, ("Perfetto", perfetto.own_us), 0.7);
     against("meminfo", "bytes", memory.bytes, ("Perfetto", perfetto.bytes), 1.0 / 6.0);
     against("`-e all`", "own µs", all.own_us, ("both", perfetto.own_us + perf.own_us), 0.5);
     alone("`-e all`", "own µs beyond the 8 events", all.own_us - eight.own_us, None);
-    let [none, all, perf, perfetto] =
-        interleaved(&[Tool::Nothing, coretap("-e all"), Tool::PerfStat("-a -A".into()), Tool::Perfetto], 10, true);
-    against(
-        "`-e all`",
-        "total µs",
-        all.stolen_us - none.stolen_us,
-        ("both", perf.stolen_us + perfetto.stolen_us - 2.0 * none.stolen_us),
-        0.5,
-    );
+    let [all, perf, perfetto] = totals(&[coretap("-e all"), Tool::PerfStat("-a -A".into()), Tool::Perfetto], 10);
+    let both = Total { us: perf.us + perfetto.us, error_us: perf.error_us.hypot(perfetto.error_us) };
+    total_against("`-e all`", all, ("both", both), 0.5);
 }
 
 fn command() {
@@ -125,7 +131,7 @@ fn command() {
         Tool::PerfStat("-- sha256sum /dev/zero".into()),
         Tool::Perfetto,
     ];
-    let [ours, perf, perfetto] = interleaved(&tools, 100, false);
+    let [ours, perf, perfetto] = interleaved(&tools, 100);
     against(WORK, "own µs", ours.own_us, ("both", perf.own_us + perfetto.own_us), 0.7);
     alone(WORK, "wake-ups a tick", ours.wakeups / 10.0, Some(("1", ours.wakeups < 10.5)));
 }
@@ -151,8 +157,7 @@ fn threads() {
             target.args(["--sleeping-threads", &threads.to_string()]).stdin(Stdio::piped()).spawn().unwrap();
         thread::sleep(Duration::from_millis(500));
         let attach = format!("-p {}", target.id());
-        let [ours, perf] =
-            interleaved(&[coretap(&format!("-e sw {attach}")), Tool::PerfStat(attach)], period_ms, false);
+        let [ours, perf] = interleaved(&[coretap(&format!("-e sw {attach}")), Tool::PerfStat(attach)], period_ms);
         against(&format!("{threads} threads, {period_ms} ms"), "own µs", ours.own_us, ("perf stat", perf.own_us), 0.6);
         target.wait().unwrap();
     }

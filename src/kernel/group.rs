@@ -30,6 +30,7 @@ pub struct Reading<'a> {
 
 pub struct Group {
     counters: Vec<Box<dyn Counter>>,
+    pub leader_code: Code,
     /// 1 where a leader had to be put before the members.
     added_leaders: usize,
     words: Vec<u64>,
@@ -51,7 +52,8 @@ impl Group {
             counters.push(kernel.open(code, options, place, leader)?);
         }
         let words = vec![0; HEAD_WORDS + counters.len() + TIMER_WORDS];
-        Ok(Group { counters, added_leaders: usize::from(added_leader.is_some()), words })
+        let leader_code = added_leader.unwrap_or(members[0].code);
+        Ok(Group { counters, leader_code, added_leaders: usize::from(added_leader.is_some()), words })
     }
 
     pub fn leader(&self) -> &dyn Counter {

@@ -88,6 +88,19 @@ fn the_ring_and_polling_give_the_same_totals() {
     }
 }
 
+/// At 1 ms, a CPU that idles has its timer replaced at every drain.
+#[test]
+fn a_timer_that_is_replaced_goes_on_sampling() {
+    if !have_root() {
+        return;
+    }
+    let folder = tempdir().unwrap();
+    succeed(&folder, &["record", "-e", "task-clock,faults", "-i", "1ms", "-d", "1200ms"]);
+    let rows = decode(folder.path().join("trace.ctap"));
+    let samples = rows.iter().filter(|row| row.event == FAULTS && row.cpu == Some(0) && row.value.is_some()).count();
+    assert!(samples > 650, "{samples} of 1200");
+}
+
 #[test]
 fn rows_keep_to_the_grid() {
     let folder = tempdir().unwrap();

@@ -13,6 +13,7 @@ use crate::trace::proto::{self, gap::Cause};
 
 /// A group that has waited longer than this shares its PMU, and its timer stands still whenever it waits.
 const CONTENDED_NS: u64 = 100_000;
+const MOST_SILENT_DRAINS: u32 = 3;
 
 /// The station will count no more.
 pub struct Lost;
@@ -102,6 +103,8 @@ impl Station {
         let Some(timer) = &mut self.timer else { return Ok(()) };
         let period_ns = timer.pace.period_ns;
         let is_silent = taken.samples == 0 && now.monotonic_ns() > self.row_ns + 2 * period_ns;
+        timer.silent_drains = if is_silent { timer.silent_drains + 1 } else { 0 };
+        let has_stopped = timer.silent_drains >= MOST_SILENT_DRAINS;
         if taken.throttled || taken.contended || is_silent {
             self.probe(now, journal)?;
             if taken.throttled {
@@ -116,13 +119,13 @@ impl Station {
             }
             // A CPU that was only held up, as a virtual one can be, keeps its timer.
             let has_waited = self.can_be_contended && self.site.totals[0].missed_ns > CONTENDED_NS as i64;
-            if taken.throttled || taken.contended || has_waited {
+            if taken.throttled || taken.contended || has_waited || has_stopped {
                 self.timer = None;
             }
             self.mark_hole(now, period_ns, journal);
             self.write(now, journal);
         } else if timer.nears_throttling(taken.samples, taken.any_idle) {
-            if timer.replace(kernel, &self.site.groups[0], self.cpu).is_err() {
+            if timer.replace(kernel, &self.site.groups[0], self.cpu, !self.can_be_contended).is_err() {
                 self.timer = None;
             }
             // The old timer may have been about to fire for this tick.

@@ -40,13 +40,15 @@ pub struct Timer {
     pub pace: Pace,
     /// Samples since the CPU was last known to have had a scheduler tick.
     unticked: u64,
+    /// Drains in a row that found no sample.
+    pub silent_drains: u32,
 }
 
 impl Timer {
     pub fn attach(kernel: &dyn Kernel, group: &Group, members: usize, cpu: u32, pace: Pace) -> io::Result<Timer> {
         let sample_bytes = 8 * (members + 8);
         let ring = group.leader().map_ring((sample_bytes * (RING_NS / pace.period_ns) as usize).min(MAX_RING_BYTES))?;
-        Ok(Timer { event: open_event(kernel, group, cpu, pace)?, ring, pace, unticked: 0 })
+        Ok(Timer { event: open_event(kernel, group, cpu, pace)?, ring, pace, unticked: 0, silent_drains: 0 })
     }
 
     /// Takes note of a drain, and says whether the timer must be replaced before the next.
@@ -57,8 +59,12 @@ impl Timer {
     }
 
     /// A new timer starts its own count. Nothing else resets it.
-    pub fn replace(&mut self, kernel: &dyn Kernel, group: &Group, cpu: u32) -> io::Result<()> {
+    pub fn replace(&mut self, kernel: &dyn Kernel, group: &Group, cpu: u32, is_software: bool) -> io::Result<()> {
         self.event = open_event(kernel, group, cpu, self.pace)?;
+        if is_software {
+            // Newer kernels reschedule only the new member's own PMU, so it would never start. This does the leader's.
+            kernel.open(group.leader_code, Options::default(), Place { task: None, cpu: Some(cpu) }, None)?;
+        }
         self.unticked = 0;
         Ok(())
     }

@@ -15,6 +15,8 @@ use crate::error::{Error, Result};
 pub static RUNNING: AtomicBool = AtomicBool::new(false);
 /// The process that holds the `Claim`, or 0. A child of fork finds its parent here, and may claim over it.
 static CLAIMANT: AtomicU32 = AtomicU32::new(0);
+/// Set in `CLAIMANT` while a claim is being dropped. No process id has this bit.
+const CLOSING: u32 = 1 << 31;
 static CURRENT: Mutex<Option<Current>> = Mutex::new(None);
 
 pub const ALREADY_RECORDING: &str = "this process is recording already: stop that recording first";
@@ -47,7 +49,15 @@ pub struct Claim(());
 impl Claim {
     pub fn take() -> Result<Claim> {
         let pid = std::process::id();
-        match CLAIMANT.swap(pid, Ordering::AcqRel) {
+        // An app that has seen its recording end may start the next at once. A lock here would not survive a fork.
+        let unless_closing = |claimant| (claimant != pid | CLOSING).then_some(pid);
+        let claimant = loop {
+            match CLAIMANT.fetch_update(Ordering::AcqRel, Ordering::Acquire, unless_closing) {
+                Ok(claimant) => break claimant,
+                Err(_) => std::thread::sleep(std::time::Duration::from_micros(100)),
+            }
+        };
+        match claimant {
             claimant if claimant == pid => Err(Error::failed(ALREADY_RECORDING)),
             0 => Ok(Claim(())),
             _ => {
@@ -68,7 +78,8 @@ impl Claim {
 impl Drop for Claim {
     /// Takes from each thread its counters and its chunk, which it could otherwise keep for as long as it lives.
     fn drop(&mut self) {
-        RUNNING.store(false, Ordering::Relaxed);
+        CLAIMANT.fetch_or(CLOSING, Ordering::Relaxed);
+        RUNNING.store(false, Ordering::Release);
         let threads = lock(&CURRENT).take().map(|current| current.threads);
         threads.iter().flat_map(BTreeMap::values).for_each(|slot| drop(lock(slot).take()));
         CLAIMANT.store(0, Ordering::Release);
